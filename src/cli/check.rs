@@ -1,0 +1,92 @@
+//! `afterwrite check`
+
+use std::io::{self, Write};
+
+use anyhow::ensure;
+use futures_util::future::join_all;
+
+use super::ConfigFile;
+use crate::metrics::Metrics;
+use crate::runtime::{Planned, build_sinks};
+use crate::source::SourceSettings;
+use crate::source::iotdb_wal::{Tailer, Until};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    file: ConfigFile,
+    /// Also reach every source and sink. No point is read or sent
+    #[arg(long)]
+    connect: bool,
+}
+
+pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
+    let config = arguments.file.load()?;
+    let sinks = build_sinks(&config)?;
+    let mut warnings = config.warnings();
+    if config.general.data_dir.is_none() {
+        warnings.push("data_dir is not set, so only `run --once` can use this file".into());
+    }
+    let mut sources = Vec::new();
+    for (name, settings) in &config.sources {
+        // A file may be checked on another machine than the one that it is for.
+        if !arguments.connect
+            && matches!(settings, SourceSettings::IotdbWal(source) if source.home_is_absent())
+        {
+            warnings.push(format!(
+                "source {name}: its home is not on this machine, so IoTDB's settings were not checked"
+            ));
+            continue;
+        }
+        let source = Planned::new(name, settings).map_err(|invalid| config.places.locate(&invalid))?;
+        if let Planned::Log(plan) = &source {
+            warnings.extend(plan.advice.iter().map(|advice| format!("source {name}: {advice}")));
+        }
+        sources.push((name, source));
+    }
+    warnings.iter().try_for_each(|warning| writeln!(io::stderr(), "warning: {warning}"))?;
+    let counts = format!(
+        "sources: {}, triggers: {}, sinks: {}",
+        config.sources.len(),
+        config.triggers.len(),
+        sinks.len()
+    );
+    writeln!(io::stdout(), "{} is valid ({counts})", arguments.file.config.display())?;
+    if !arguments.connect {
+        return Ok(());
+    }
+
+    let sources = join_all(
+        sources.into_iter().map(async |(name, source)| (format!("source {name}"), reach(source).await)),
+    );
+    let sinks = join_all(sinks.iter().map(async |(name, sink)| (format!("sink {name}"), sink.probe().await)));
+    let (sources, sinks) = tokio::join!(sources, sinks);
+    let mut unreachable = Vec::new();
+    for (name, result) in sources.into_iter().chain(sinks) {
+        writeln!(io::stdout(), "{name}: {}", result.as_ref().map_or_else(String::as_str, |()| "reached"))?;
+        unreachable.extend(result.is_err().then_some(name));
+    }
+    ensure!(unreachable.is_empty(), "cannot reach {}", unreachable.join(", "));
+    Ok(())
+}
+
+async fn reach(source: Planned) -> Result<(), String> {
+    match source {
+        Planned::Log(plan) => {
+            let tailer = Tailer::open(
+                plan,
+                Until::CaughtUp,
+                Some(Default::default()),
+                Metrics::default().log_source(""),
+            );
+            tailer.problem().map_or(Ok(()), |problem| Err(problem.into()))
+        }
+        Planned::Broker(settings) => {
+            let dialer = settings
+                .broker()
+                .and_then(|broker| broker.dialer())
+                .map_err(|invalid| invalid.to_string())?;
+            dialer.probe().await.map_err(|cause| cause.to_string())
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The commands. Results go to stdout and logs to stderr.
+
+mod check;
+mod logging;
+mod run;
+mod tail;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::config::{Config, ConfigError};
+
+/// Triggers that run after the write, outside the database.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Forward points as the configuration says, until SIGTERM or Ctrl-C
+    Run(run::Arguments),
+    /// Check a configuration without running it
+    Check(check::Arguments),
+    /// Print the points in an IoTDB WAL folder, one JSON object a line
+    Tail(tail::Arguments),
+}
+
+#[derive(clap::Args)]
+struct ConfigFile {
+    /// The TOML file with sources, triggers and sinks
+    #[arg(short, long, value_name = "FILE", env = "AFTERWRITE_CONFIG")]
+    config: PathBuf,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config, ConfigError> {
+        Config::load(&self.config)
+    }
+}
+
+/// The command line asks for something that cannot be done.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct BadUsage(String);
+
+/// Runs the command line. The code is 0 for success, 1 for a failure, and 2 for bad usage or configuration.
+pub fn main() -> ExitCode {
+    exit_on_panic();
+    let result = match Command::parse() {
+        Command::Run(arguments) => on_one_thread(run::run(arguments)),
+        Command::Check(arguments) => on_one_thread(check::check(arguments)),
+        Command::Tail(arguments) => tail::tail(arguments),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if !logging::fatal(&error) {
+        let _nobody_to_tell = writeln!(io::stderr(), "error: {error:#}");
+    }
+    ExitCode::from(if error.is::<ConfigError>() || error.is::<BadUsage>() { 2 } else { 1 })
+}
+
+/// Only the network is served from here. Reading, syncing and matching have threads of their own.
+fn on_one_thread(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
+    // A write to a blocked stdout would never end.
+    runtime.shutdown_background();
+    result
+}
+
+/// A process that has lost one of its threads must not go on looking healthy.
+fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+}

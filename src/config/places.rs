@@ -1,0 +1,44 @@
+//! Where each key was set.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use crate::setting::Invalid;
+
+/// Names a place and a cause, and never quotes a value that could be a secret.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub(super) String);
+
+#[derive(Debug, Clone)]
+pub struct Places {
+    file: PathBuf,
+    of_key: HashMap<String, String>,
+}
+
+impl Places {
+    pub(super) fn new(file: &Path) -> Self {
+        Self { file: file.into(), of_key: HashMap::new() }
+    }
+
+    pub(super) fn set_line(&mut self, key: &str, line: usize) {
+        self.set(key, format!("{}:{line}", self.file.display()));
+    }
+
+    pub(super) fn set(&mut self, key: &str, place: String) {
+        self.of_key.insert(key.into(), place);
+    }
+
+    /// A key that was left out is placed at its table.
+    pub fn locate(&self, invalid: &Invalid) -> ConfigError {
+        let mut keys =
+            std::iter::successors(Some(invalid.key.as_str()), |key| Some(key.rsplit_once(['.', '['])?.0));
+        let place =
+            keys.find_map(|key| self.of_key.get(key).or_else(|| self.of_key.get(&format!("{key}_file"))));
+        let place = place.cloned().unwrap_or_else(|| self.file.display().to_string());
+        ConfigError(match invalid.key.as_str() {
+            "" => format!("{place}: {}", invalid.problem),
+            _ => format!("{place}: {invalid}"),
+        })
+    }
+}

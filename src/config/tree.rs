@@ -1,0 +1,147 @@
+//! Merges the file and the environment into one tree, in which every number is still its text.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use config::{Map, Source, Value, ValueKind};
+use toml::de::{DeTable, DeValue};
+
+use super::{ConfigError, Places};
+use crate::setting::Invalid;
+
+pub(super) type Table = Map<String, Value>;
+pub(super) type Environment = BTreeMap<String, String>;
+
+const PREFIX: &str = "AFTERWRITE";
+const MAX_DEPTH: usize = 8;
+
+pub(super) fn read(
+    path: &Path,
+    text: &str,
+    environment: &Environment,
+) -> Result<(Table, Places), ConfigError> {
+    let line_starts: Vec<_> = text.match_indices('\n').map(|(at, _)| at + 1).collect();
+    let mut reader = TreeReader { line_starts, environment, places: Places::new(path) };
+    // The library's own message would quote the line, secrets and all.
+    let document = DeTable::parse(text).map_err(|error| {
+        let line = reader.line(error.span().unwrap_or_default().start);
+        ConfigError(format!("{}:{line}: not valid TOML: {}", path.display(), error.message()))
+    })?;
+    match reader.table(document.get_ref(), &[]).and_then(|tree| reader.override_keys(tree)) {
+        Ok(tree) => Ok((tree, reader.places)),
+        Err(invalid) => Err(reader.places.locate(&invalid)),
+    }
+}
+
+/// Whether the keys of the table at `path` are the user's own names, which keep their letter case.
+fn holds_names(path: &[&str]) -> bool {
+    matches!(path, ["sources" | "sinks" | "triggers"] | [_, _, "headers" | "headers_file"])
+}
+
+struct TreeReader<'a> {
+    line_starts: Vec<usize>,
+    environment: &'a Environment,
+    places: Places,
+}
+
+impl TreeReader<'_> {
+    fn line(&self, offset: usize) -> usize {
+        1 + self.line_starts.partition_point(|start| *start <= offset)
+    }
+
+    fn table(&mut self, table: &DeTable<'_>, path: &[&str]) -> Result<Table, Invalid> {
+        let mut entries: Vec<_> = table.iter().collect();
+        entries.sort_by_key(|(key, _)| key.span().start);
+        let mut converted = Table::new();
+        for (key, value) in entries {
+            let name =
+                if holds_names(path) { key.get_ref().to_string() } else { key.get_ref().to_lowercase() };
+            let path = [path, &[&name]].concat();
+            self.places.set_line(&path.join("."), self.line(key.span().start));
+            if converted.insert(name.clone(), self.value(value.get_ref(), &path)?).is_some() {
+                return Err(Invalid::new(&path.join("."), "is set twice, in different letter case"));
+            }
+        }
+        Ok(converted)
+    }
+
+    fn value(&mut self, value: &DeValue<'_>, path: &[&str]) -> Result<Value, Invalid> {
+        let invalid = |problem: String| Invalid::new(&path.join("."), problem);
+        Ok(match value {
+            DeValue::String(text) => expand(text, self.environment).map_err(invalid)?.into(),
+            DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+                .map_err(|cause| invalid(cause.to_string()))?
+                .to_string()
+                .into(),
+            DeValue::Float(number) => number.as_str().into(),
+            DeValue::Boolean(flag) => (*flag).into(),
+            DeValue::Datetime(time) => time.to_string().into(),
+            DeValue::Array(items) => items
+                .iter()
+                .map(|item| self.value(item.get_ref(), path))
+                .collect::<Result<Vec<_>, _>>()?
+                .into(),
+            DeValue::Table(table) => self.table(table, path)?.into(),
+        })
+    }
+
+    fn override_keys(&mut self, mut tree: Table) -> Result<Table, Invalid> {
+        let variables = self.environment.clone().into_iter().collect();
+        let source = config::Environment::with_prefix(PREFIX).separator("__").source(Some(variables));
+        for (key, value) in source.collect().map_err(|cause| Invalid::new("", cause))? {
+            let variable = format!("{PREFIX}__{}", key.replace('.', "__").to_uppercase());
+            let path: Vec<_> = key.splitn(MAX_DEPTH, '.').collect();
+            self.set(&mut tree, "", &path, value, &variable);
+        }
+        Ok(tree)
+    }
+
+    /// A variable's name has neither letter case nor hyphens, so it reaches `my-Hook` as `MY_HOOK`.
+    fn set(&mut self, table: &mut Table, above: &str, path: &[&str], value: Value, variable: &str) {
+        let Some((wanted, below)) = path.split_first() else { return };
+        let folded = |name: &str| name.to_lowercase().replace(['-', '.', ' '], "_");
+        let similar = || table.keys().find(|name| folded(name) == folded(wanted));
+        let name = table
+            .get_key_value(*wanted)
+            .map(|(name, _)| name)
+            .or_else(similar)
+            .map_or(*wanted, |name| name)
+            .to_owned();
+        let key = format!("{above}{name}");
+        let slot = table.entry(name).or_default();
+        if let (ValueKind::Table(inner), false) = (&mut slot.kind, below.is_empty()) {
+            return self.set(inner, &format!("{key}."), below, value, variable);
+        }
+        self.places.set(&key, variable.into());
+        *slot = if below.is_empty() {
+            value
+        } else {
+            let mut inner = Table::new();
+            self.set(&mut inner, &format!("{key}."), below, value, variable);
+            inner.into()
+        };
+    }
+}
+
+/// Replaces each `${VAR}`. `$${` stands for `${` itself.
+fn expand(mut text: &str, environment: &Environment) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            text = after;
+            continue;
+        }
+        let is_name =
+            |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let reference = after.split_once('}').filter(|(name, _)| is_name(name));
+        let (name, rest) = reference
+            .ok_or("`${` starts a variable such as ${NAME}; write `$${` for the characters themselves")?;
+        expanded.push_str(
+            environment.get(name).ok_or_else(|| format!("the environment variable {name} is not set"))?,
+        );
+        text = rest;
+    }
+    Ok(expanded + text)
+}

@@ -1,0 +1,173 @@
+//! One checksummed unit of the journal.
+//!
+//! ```text
+//! u64  the frame's own offset in the journal, by which a reader finds frames again after damage
+//! u32  length of the payload
+//! u32  CRC-32 of the payload
+//! payload:
+//!   u8   format version
+//!   i64  when the source read the first point, in microseconds since the epoch
+//!   u8   timestamp precision
+//!   prefixed  the source's name
+//!   u32 count, count × (prefixed key, prefixed value): marks
+//!   batches, to the end
+//! ```
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::model::{Batches, Precision, Reader, Short, put_prefixed};
+
+pub const VERSION: u8 = 1;
+pub const HEADER_LEN: usize = 16;
+
+/// What sources need to resume, by keys of their choosing. A later value replaces an earlier one.
+pub type Marks = BTreeMap<String, Vec<u8>>;
+
+/// A frame that has no place in the journal yet.
+#[derive(Debug)]
+pub struct Draft {
+    bytes: Vec<u8>,
+    pub(super) marks: Marks,
+}
+
+impl Draft {
+    pub fn new(
+        source: &str,
+        precision: Precision,
+        received: SystemTime,
+        marks: Marks,
+        batches: &Batches,
+    ) -> Self {
+        let micros = received.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        let mut bytes = Vec::with_capacity(256 + batches.as_bytes().len());
+        bytes.resize(HEADER_LEN, 0);
+        bytes.push(VERSION);
+        bytes.extend(micros.to_be_bytes());
+        bytes.push(precision as u8);
+        put_prefixed(&mut bytes, source.as_bytes());
+        bytes.extend((marks.len() as u32).to_be_bytes());
+        for (key, value) in &marks {
+            put_prefixed(&mut bytes, key.as_bytes());
+            put_prefixed(&mut bytes, value);
+        }
+        bytes.extend_from_slice(batches.as_bytes());
+        if let Some((header, payload)) = bytes.split_first_chunk_mut::<HEADER_LEN>() {
+            let len_and_checksum = (payload.len() as u128) << 32 | u128::from(crc32fast::hash(payload));
+            *header = len_and_checksum.to_be_bytes();
+        }
+        Self { bytes, marks }
+    }
+
+    pub(super) fn only_marks(marks: Marks) -> Self {
+        Self::new("", Precision::default(), SystemTime::now(), marks, &Batches::default())
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    /// The bytes to write at `offset`.
+    pub(super) fn placed_at(&mut self, offset: u64) -> &[u8] {
+        if let Some(place) = self.bytes.first_chunk_mut() {
+            *place = offset.to_be_bytes();
+        }
+        &self.bytes
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Header {
+    pub payload_len: usize,
+    checksum: u32,
+}
+
+impl Header {
+    /// Reads the header at the start of `bytes`, if one was written for this `offset`.
+    pub fn read(bytes: &[u8], offset: u64) -> Option<Self> {
+        let mut reader = Reader::new(bytes);
+        if reader.u64().ok()? != offset {
+            return None;
+        }
+        let header = Self { payload_len: reader.u32().ok()? as usize, checksum: reader.u32().ok()? };
+        (header.payload_len > 0).then_some(header)
+    }
+
+    pub fn verifies(&self, payload: &[u8]) -> bool {
+        crc32fast::hash(payload) == self.checksum
+    }
+}
+
+/// The payload of the frame at the start of `bytes`, if it is whole and belongs at `offset`.
+pub(super) fn intact_payload(bytes: &[u8], offset: u64) -> Option<&[u8]> {
+    let header = Header::read(bytes, offset)?;
+    let payload = bytes.get(HEADER_LEN..)?.get(..header.payload_len)?;
+    header.verifies(payload).then_some(payload)
+}
+
+/// How far into `bytes`, which start at `offset`, the first intact frame lies.
+pub(super) fn find_intact(bytes: &[u8], offset: u64) -> Option<usize> {
+    (0..bytes.len()).find(|&at| {
+        let rest = bytes.get(at..).unwrap_or_default();
+        intact_payload(rest, offset + at as u64).is_some()
+    })
+}
+
+#[derive(Debug)]
+pub(super) struct Payload<'a> {
+    pub received: SystemTime,
+    pub source: &'a str,
+    pub marks: Vec<(&'a [u8], &'a [u8])>,
+    pub batches: &'a [u8],
+}
+
+impl<'a> Payload<'a> {
+    pub fn read(bytes: &'a [u8]) -> Result<Self, Short> {
+        let mut reader = Reader::new(bytes);
+        if reader.u8()? != VERSION {
+            return Err(Short);
+        }
+        let since_epoch = Duration::from_micros(reader.i64()?.unsigned_abs());
+        let _precision = reader.u8()?;
+        Ok(Self {
+            received: UNIX_EPOCH.checked_add(since_epoch).ok_or(Short)?,
+            source: str::from_utf8(reader.prefixed()?).map_err(|_| Short)?,
+            marks: (0..reader.u32()?)
+                .map(|_| Ok((reader.prefixed()?, reader.prefixed()?)))
+                .collect::<Result<_, _>>()?,
+            batches: reader.rest(),
+        })
+    }
+}
+
+/// A frame as read back.
+#[derive(Debug)]
+pub struct Frame {
+    pub offset: u64,
+    pub received: SystemTime,
+    pub source: String,
+    payload: Vec<u8>,
+    batches_start: usize,
+}
+
+impl Frame {
+    pub(super) fn new(offset: u64, payload: Vec<u8>) -> Result<Self, Short> {
+        let Payload { received, source, batches, .. } = Payload::read(&payload)?;
+        Ok(Self {
+            offset,
+            received,
+            source: source.into(),
+            batches_start: payload.len() - batches.len(),
+            payload,
+        })
+    }
+
+    /// The offset of the next frame.
+    pub fn end(&self) -> u64 {
+        self.offset + (HEADER_LEN + self.payload.len()) as u64
+    }
+
+    pub fn batch_bytes(&self) -> &[u8] {
+        self.payload.get(self.batches_start..).unwrap_or_default()
+    }
+}

@@ -1,0 +1,188 @@
+//! The on-disk queue between sources and triggers.
+//!
+//! The journal is one sequence of [`Frame`]s, addressed by byte offset and cut into segment files,
+//! each named for the offset at which it starts. These hold at all times:
+//!
+//! - Only synced frames lie below [`Journal::head`], and only those are read or acknowledged.
+//! - A segment starts with a frame that holds all [`Marks`], so older segments can go.
+//! - A segment is written by one run of the process only, and the newest is never removed.
+
+mod frame;
+mod reader;
+mod recovery;
+mod segment;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::oneshot;
+
+pub use frame::{Draft, Frame, Marks};
+pub use reader::{Found, JournalReader};
+pub use segment::Segment;
+
+use crate::metrics::JournalMetrics;
+use writer::{Request, Writer};
+
+/// What the writer tells the rest of the process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    /// The head has moved.
+    Synced,
+    /// Appends wait until segments are removed.
+    Full,
+}
+
+/// Resolves once a frame is synced, and fails if the journal closes first.
+pub type Receipt = oneshot::Receiver<()>;
+
+#[derive(Clone)]
+pub struct Journal {
+    shared: Arc<Shared>,
+    requests: mpsc::Sender<Request>,
+}
+
+struct Shared {
+    dir: PathBuf,
+    max_size: u64,
+    metrics: JournalMetrics,
+    state: Mutex<State>,
+    /// Signalled when a segment is removed and when the journal closes.
+    changed: Condvar,
+}
+
+struct State {
+    segments: VecDeque<Segment>,
+    head: u64,
+    size: u64,
+    /// The bytes that the writer is waiting to append.
+    wanted: u64,
+    disk_full: bool,
+    closing: bool,
+    writer: Option<JoinHandle<()>>,
+}
+
+impl Shared {
+    /// Space is given back a segment at a time, so a small journal has small segments.
+    fn segment_size(&self) -> u64 {
+        (self.max_size / 16).min(32 << 20)
+    }
+}
+
+impl Journal {
+    /// Opens or creates the journal, and returns the marks from which sources resume.
+    ///
+    /// Offsets below `known_end` were handed out before, and are not used again even if the frames
+    /// there are gone.
+    pub fn open(
+        dir: &Path,
+        max_size: u64,
+        known_end: u64,
+        metrics: JournalMetrics,
+        notify: impl Fn(Event) + Send + 'static,
+    ) -> anyhow::Result<(Self, Marks)> {
+        let recovered = recovery::recover(dir)?;
+        let size = recovered.segments.iter().map(|segment| segment.len).sum();
+        let state = State {
+            head: recovered.segments.back().map_or(0, Segment::end).max(known_end),
+            segments: recovered.segments,
+            size,
+            wanted: 0,
+            disk_full: false,
+            closing: false,
+            writer: None,
+        };
+        metrics.size.set(size as i64);
+        metrics.max_size.set(max_size as i64);
+        let shared = Arc::new(Shared {
+            dir: dir.into(),
+            max_size,
+            metrics,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        });
+        let (requests, incoming) = mpsc::channel();
+        let writer = Writer::new(shared.clone(), recovered.marks.clone(), Box::new(notify));
+        let thread =
+            std::thread::Builder::new().name("journal".into()).spawn(move || writer.run(&incoming))?;
+        shared.state.lock().writer = Some(thread);
+        let journal = Self { shared, requests };
+        if recovered.marks_at_risk {
+            drop(journal.append(Draft::only_marks(Marks::new())));
+        }
+        Ok((journal, recovered.marks))
+    }
+
+    /// Queues a frame. Callers bound memory by limiting their open receipts.
+    pub fn append(&self, draft: Draft) -> Receipt {
+        let (synced, receipt) = oneshot::channel();
+        let _closed = self.requests.send(Request::Append(draft, synced));
+        receipt
+    }
+
+    /// The offset after the last synced frame.
+    pub fn head(&self) -> u64 {
+        self.shared.state.lock().head
+    }
+
+    /// The offset of the oldest frame that is still kept.
+    pub fn floor(&self) -> u64 {
+        let state = self.shared.state.lock();
+        state.segments.front().map_or(state.head, |segment| segment.base)
+    }
+
+    pub fn reader(&self) -> JournalReader {
+        JournalReader::new(self.shared.clone())
+    }
+
+    /// The oldest segment, unless it is the only one.
+    pub fn removable(&self) -> Option<Segment> {
+        let state = self.shared.state.lock();
+        state.segments.front().filter(|_| state.segments.len() > 1).copied()
+    }
+
+    /// Whether the next appends could not be taken within `max_size`.
+    pub fn is_full(&self) -> bool {
+        let state = self.shared.state.lock();
+        state.size + state.wanted.max(self.shared.segment_size()) > self.shared.max_size
+    }
+
+    /// Whether the last append failed for lack of space on the disk.
+    pub fn is_disk_full(&self) -> bool {
+        self.shared.state.lock().disk_full
+    }
+
+    /// Removes the segment that [`Self::removable`] returned.
+    pub fn remove(&self, segment: Segment) -> io::Result<()> {
+        match std::fs::remove_file(segment::path(&self.shared.dir, segment.base)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        let mut state = self.shared.state.lock();
+        state.segments.retain(|kept| kept.base != segment.base);
+        state.size -= segment.len;
+        state.disk_full = false;
+        self.shared.metrics.size.set(state.size as i64);
+        self.shared.changed.notify_all();
+        Ok(())
+    }
+
+    /// Writes what is queued, if it can without waiting for room, and stops the writer.
+    pub fn close(&self) {
+        let writer = {
+            let mut state = self.shared.state.lock();
+            state.closing = true;
+            state.writer.take()
+        };
+        self.shared.changed.notify_all();
+        let _closed = self.requests.send(Request::Close);
+        drop(writer.map(JoinHandle::join));
+    }
+}

@@ -1,0 +1,109 @@
+//! Reads frames by offset, and passes over damage.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use tracing::error;
+
+use super::frame::{self, Frame, HEADER_LEN, Header};
+use super::{Segment, Shared, segment};
+
+/// Readers that pause within a frame, or follow each other closely, find it here again.
+const RECENT_FRAMES: usize = 4;
+
+#[derive(Debug)]
+pub enum Found {
+    Frame(Arc<Frame>),
+    /// There is nothing readable before this offset. The damage has been reported.
+    SkipTo(u64),
+    /// The offset is the head.
+    Nothing,
+}
+
+pub struct JournalReader {
+    shared: Arc<Shared>,
+    open: Option<(u64, File)>,
+    recent: VecDeque<Arc<Frame>>,
+    /// From the start of each damaged stretch to its end, so that it is searched and reported once.
+    damage: BTreeMap<u64, u64>,
+}
+
+impl JournalReader {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, open: None, recent: VecDeque::new(), damage: BTreeMap::new() }
+    }
+
+    pub fn read(&mut self, offset: u64) -> io::Result<Found> {
+        if let Some(frame) = self.recent.iter().find(|frame| frame.offset == offset) {
+            return Ok(Found::Frame(frame.clone()));
+        } else if let Some(end) = self.damage.get(&offset) {
+            return Ok(Found::SkipTo(*end));
+        }
+        let (head, segment) = {
+            let state = self.shared.state.lock();
+            let index = state.segments.partition_point(|segment| segment.end() <= offset);
+            (state.head, state.segments.get(index).copied())
+        };
+        if offset >= head {
+            return Ok(Found::Nothing);
+        }
+        let Some(segment) = segment.filter(|segment| segment.base <= offset) else {
+            return Ok(self.skip(offset, segment.map_or(head, |segment| segment.base), None));
+        };
+        let next_intact = match self.read_frame(&segment, offset) {
+            Ok(Some(frame)) => {
+                let frame = Arc::new(frame);
+                self.recent.truncate(RECENT_FRAMES - 1);
+                self.recent.push_front(frame.clone());
+                return Ok(Found::Frame(frame));
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
+            Ok(None) | Err(_) => self.find_intact(&segment, offset + 1)?,
+        };
+        Ok(self.skip(offset, next_intact.unwrap_or(segment.end()), Some(&segment)))
+    }
+
+    fn read_frame(&mut self, segment: &Segment, offset: u64) -> io::Result<Option<Frame>> {
+        let file = self.file(segment)?;
+        let mut header = [0; HEADER_LEN];
+        file.read_exact_at(&mut header, offset - segment.base)?;
+        let start = offset + HEADER_LEN as u64;
+        let fits = |header: &Header| start + header.payload_len as u64 <= segment.end();
+        let Some(header) = Header::read(&header, offset).filter(fits) else {
+            return Ok(None);
+        };
+        let mut payload = vec![0; header.payload_len];
+        file.read_exact_at(&mut payload, start - segment.base)?;
+        Ok(header.verifies(&payload).then(|| Frame::new(offset, payload).ok()).flatten())
+    }
+
+    fn find_intact(&mut self, segment: &Segment, from: u64) -> io::Result<Option<u64>> {
+        let mut file = self.file(segment)?;
+        let mut rest = Vec::new();
+        file.seek(SeekFrom::Start(from - segment.base))?;
+        file.take(segment.end() - from).read_to_end(&mut rest)?;
+        Ok(frame::find_intact(&rest, from).map(|distance| from + distance as u64))
+    }
+
+    fn file(&mut self, segment: &Segment) -> io::Result<&File> {
+        let open = match self.open.take() {
+            Some(open) if open.0 == segment.base => open,
+            _ => (segment.base, File::open(segment::path(&self.shared.dir, segment.base))?),
+        };
+        Ok(&self.open.insert(open).1)
+    }
+
+    fn skip(&mut self, from: u64, to: u64, segment: Option<&Segment>) -> Found {
+        let dir = &self.shared.dir;
+        let file = segment.map_or(dir.clone(), |segment| segment::path(dir, segment.base));
+        let offset = from - segment.map_or(0, |segment| segment.base);
+        error!(file = %file.display(), offset, bytes = to - from, "part of the journal is damaged or missing, and is passed over");
+        self.shared.metrics.damaged_bytes.inc_by(to - from);
+        self.damage.insert(from, to);
+        Found::SkipTo(to)
+    }
+}

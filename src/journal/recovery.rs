@@ -1,0 +1,121 @@
+//! Brings the journal back after any stop.
+//!
+//! A crash can leave the newest segment empty, torn or partly zeroed. Nothing in that part was
+//! acknowledged, so it is set aside and the sources deliver it again.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use tracing::warn;
+
+use super::frame::{self, HEADER_LEN, Marks, Payload, VERSION};
+use super::segment::{self, Segment};
+
+/// Holds the last tail that was cut off, for an operator to look at.
+const SET_ASIDE: &str = "torn-tail";
+
+pub(super) struct Recovered {
+    pub segments: VecDeque<Segment>,
+    pub marks: Marks,
+    /// The marks did not come from the newest segment, and must be written again.
+    pub marks_at_risk: bool,
+}
+
+pub(super) fn recover(dir: &Path) -> anyhow::Result<Recovered> {
+    let cannot_open = || format!("cannot open the journal in {}", dir.display());
+    fs::create_dir_all(dir).with_context(cannot_open)?;
+    let mut older = segment::list(dir).with_context(cannot_open)?;
+    let mut newer = VecDeque::new();
+    let mut marks = None;
+    let mut marks_past_damage = Marks::new();
+    while marks.is_none()
+        && let Some(mut segment) = older.pop()
+    {
+        let path = segment::path(dir, segment.base);
+        let context = || format!("cannot recover {}", path.display());
+        let bytes = fs::read(&path).with_context(context)?;
+        let scan = Scan::of(&bytes, segment.base).with_context(context)?;
+        if newer.is_empty() {
+            cut_tail(&path, &bytes, scan.intact_end).with_context(context)?;
+            segment.len = scan.intact_end as u64;
+        }
+        if segment.len > 0 {
+            newer.push_front(segment);
+        }
+        marks = scan.marks_before_damage;
+        marks_past_damage = scan.marks.into_iter().chain(marks_past_damage).collect();
+    }
+    segment::sync_dir(dir).with_context(cannot_open)?;
+    Ok(Recovered {
+        marks_at_risk: newer.len() > 1,
+        segments: older.into_iter().chain(newer).collect(),
+        marks: marks.unwrap_or(marks_past_damage),
+    })
+}
+
+#[derive(Default)]
+struct Scan {
+    /// Where the last intact frame ends.
+    intact_end: usize,
+    marks: Marks,
+    /// A mark behind damage would make its source pass over what the damage took.
+    /// `None` if the first frame, which has them all, is damaged.
+    marks_before_damage: Option<Marks>,
+}
+
+impl Scan {
+    fn of(bytes: &[u8], base: u64) -> anyhow::Result<Self> {
+        let mut scan = Self::default();
+        let mut damaged = false;
+        let mut at = 0;
+        loop {
+            let (rest, offset) = (bytes.get(at..).unwrap_or_default(), base + at as u64);
+            let Some(payload) = frame::intact_payload(rest, offset) else {
+                if !damaged && at > 0 {
+                    scan.marks_before_damage = Some(scan.marks.clone());
+                }
+                damaged = true;
+                match frame::find_intact(rest, offset) {
+                    Some(distance) => at += distance,
+                    None => return Ok(scan),
+                }
+                continue;
+            };
+            let version = payload.first().copied().unwrap_or_default();
+            ensure!(
+                version == VERSION,
+                "it has format {version}, which a newer afterwrite wrote; this one reads format {VERSION}"
+            );
+            for (key, value) in Payload::read(payload).map(|payload| payload.marks).unwrap_or_default() {
+                scan.marks.insert(String::from_utf8_lossy(key).into(), value.into());
+            }
+            at += HEADER_LEN + payload.len();
+            scan.intact_end = at;
+        }
+    }
+}
+
+/// Also syncs what stays: after `kill -9` it may be in the page cache only.
+fn cut_tail(path: &Path, bytes: &[u8], keep: usize) -> std::io::Result<()> {
+    let tail = bytes.get(keep..).unwrap_or_default();
+    if !tail.is_empty() {
+        let copy = path.with_file_name(SET_ASIDE);
+        // A full disk must not keep us from starting and delivering the backlog.
+        let copied = fs::write(&copy, tail).is_ok();
+        warn!(
+            file = %path.display(), offset = keep, bytes = tail.len(),
+            copy = copied.then(|| copy.display().to_string()),
+            "the journal ends in a torn or damaged frame, which is set aside"
+        );
+    }
+    if keep == 0 {
+        return fs::remove_file(path);
+    }
+    let file = File::options().write(true).open(path)?;
+    if !tail.is_empty() {
+        file.set_len(keep as u64)?;
+    }
+    file.sync_all()
+}

@@ -1,0 +1,134 @@
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use super::*;
+use crate::metrics::Metrics;
+use crate::model::{Precision, batches};
+use crate::testing::row;
+
+const ROOMY: u64 = 1 << 30;
+
+fn open(dir: &Path, max_size: u64) -> (Journal, Marks) {
+    Journal::open(dir, max_size, 0, Metrics::default().journal(), |_| {}).unwrap()
+}
+
+fn draft(number: u8) -> Draft {
+    let marks = Marks::from([("position".into(), vec![number])]);
+    Draft::new("db", Precision::Ms, SystemTime::now(), marks, &row("root.d", &["s"], number.into()))
+}
+
+/// Writes frames 1 to `count`, and returns the one segment and where each frame ends.
+fn written(dir: &Path, count: u8) -> (Vec<u8>, Vec<usize>) {
+    let (journal, _) = open(dir, ROOMY);
+    let ends = (1..=count).map(|number| {
+        journal.append(draft(number)).blocking_recv().unwrap();
+        journal.head() as usize
+    });
+    let ends = ends.collect();
+    journal.close();
+    (fs::read(segment::path(dir, 0)).unwrap(), ends)
+}
+
+fn numbers(journal: &Journal) -> Vec<u8> {
+    let (mut reader, mut offset, mut numbers) = (journal.reader(), journal.floor(), Vec::new());
+    loop {
+        offset = match reader.read(offset).unwrap() {
+            Found::Frame(frame) => {
+                numbers.extend(
+                    batches(frame.batch_bytes()).flat_map(|batch| batch.times()).map(|time| time as u8),
+                );
+                frame.end()
+            }
+            Found::SkipTo(next) => next,
+            Found::Nothing => return numbers,
+        };
+    }
+}
+
+fn reopened_with(bytes: &[u8]) -> (Vec<u8>, u8) {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(segment::path(dir.path(), 0), bytes).unwrap();
+    let (journal, marks) = open(dir.path(), ROOMY);
+    journal.append(draft(99)).blocking_recv().unwrap();
+    let mut numbers = numbers(&journal);
+    journal.close();
+    assert_eq!(numbers.pop(), Some(99));
+    (numbers, marks.get("position").map_or(0, |mark| mark[0]))
+}
+
+#[test]
+fn a_cut_or_zeroed_tail_costs_only_its_own_frames_and_their_marks() {
+    let dir = tempfile::tempdir().unwrap();
+    let (bytes, ends) = written(dir.path(), 3);
+    for cut in 0..=bytes.len() {
+        let whole = ends.iter().filter(|end| **end <= cut).count() as u8;
+        let expected = ((1..=whole).collect(), whole);
+        assert_eq!(reopened_with(&bytes[..cut]), expected, "cut at {cut}");
+        let mut zeroed = bytes[..cut].to_vec();
+        zeroed.resize(bytes.len() + 100, 0);
+        assert_eq!(reopened_with(&zeroed), expected, "zeroed from {cut}");
+    }
+}
+
+#[test]
+fn a_flipped_bit_costs_one_frame_and_the_source_resumes_before_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let (bytes, ends) = written(dir.path(), 3);
+    let first_start = ends[0] - (ends[1] - ends[0]);
+    for at in 0..bytes.len() {
+        let mut flipped = bytes.clone();
+        flipped[at] ^= 1 << (at % 8);
+        let hit = if at < first_start { 0 } else { 1 + ends.iter().filter(|end| **end <= at).count() as u8 };
+        let intact = (1..=3).filter(|number| *number != hit).collect();
+        assert_eq!(reopened_with(&flipped), (intact, hit.checked_sub(1).unwrap_or(3)), "byte {at}");
+    }
+}
+
+#[test]
+fn a_full_journal_waits_for_room_and_marks_outlive_their_segment() {
+    let dir = tempfile::tempdir().unwrap();
+    let (events, received) = mpsc::channel();
+    let notify = move |event| drop(events.send(event));
+    let (journal, _) = Journal::open(dir.path(), 1000, 0, Metrics::default().journal(), notify).unwrap();
+    let once = Draft::only_marks(Marks::from([("once".into(), vec![7])]));
+    journal.append(once).blocking_recv().unwrap();
+    let mut waited = 0;
+    for number in 1..=30 {
+        let mut receipt = journal.append(draft(number));
+        while received.recv_timeout(Duration::from_secs(20)).unwrap() == Event::Full {
+            assert!(receipt.try_recv().is_err());
+            journal.remove(journal.removable().unwrap()).unwrap();
+            waited += 1;
+        }
+        assert!(journal.shared.metrics.size.get() <= 1000);
+    }
+    journal.close();
+    assert!(waited > 20);
+    let (journal, marks) = open(dir.path(), 1000);
+    assert_eq!(marks, Marks::from([("once".into(), vec![7]), ("position".into(), vec![30])]));
+    assert!(numbers(&journal).ends_with(&[28, 29, 30]));
+}
+
+#[test]
+fn offsets_that_were_handed_out_are_not_used_again() {
+    let dir = tempfile::tempdir().unwrap();
+    let (bytes, ends) = written(dir.path(), 3);
+    fs::write(segment::path(dir.path(), 0), &bytes[..ends[0]]).unwrap();
+    let metrics = Metrics::default().journal();
+    let (journal, _) = Journal::open(dir.path(), ROOMY, ends[2] as u64, metrics.clone(), |_| {}).unwrap();
+    journal.append(draft(4)).blocking_recv().unwrap();
+    assert_eq!(numbers(&journal), [1, 4]);
+    assert_eq!(metrics.damaged_bytes.get(), (ends[2] - ends[0]) as u64);
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_alone() {
+    let dir = tempfile::tempdir().unwrap();
+    let payload = [frame::VERSION + 1, 0, 0];
+    let bytes =
+        [&[0; 8][..], &3u32.to_be_bytes(), &crc32fast::hash(&payload).to_be_bytes(), &payload].concat();
+    fs::write(segment::path(dir.path(), 0), &bytes).unwrap();
+    let error = Journal::open(dir.path(), ROOMY, 0, Metrics::default().journal(), |_| {}).err().unwrap();
+    assert!(format!("{error:#}").contains("a newer afterwrite"));
+    assert_eq!(fs::read(segment::path(dir.path(), 0)).unwrap(), bytes);
+}

@@ -1,0 +1,154 @@
+//! The thread that appends frames and syncs them in groups.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::oneshot;
+use tracing::{error, info};
+
+use super::segment::{self, Segment};
+use super::{Draft, Event, Marks, Shared};
+
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+
+pub(super) enum Request {
+    Append(Draft, oneshot::Sender<()>),
+    Close,
+}
+
+/// The journal closed while a write was waiting.
+struct Closed;
+
+pub(super) struct Writer {
+    shared: Arc<Shared>,
+    notify: Box<dyn Fn(Event) + Send>,
+    marks: Marks,
+    /// The segment being written, and its length as of the last sync.
+    active: Option<(File, u64)>,
+}
+
+impl Writer {
+    pub fn new(shared: Arc<Shared>, marks: Marks, notify: Box<dyn Fn(Event) + Send>) -> Self {
+        Self { shared, notify, marks, active: None }
+    }
+
+    pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
+        let mut waiting = VecDeque::new();
+        let mut open = true;
+        while open || !waiting.is_empty() {
+            let first = waiting.is_empty().then(|| requests.recv().unwrap_or(Request::Close));
+            for request in first.into_iter().chain(requests.try_iter()) {
+                match request {
+                    Request::Append(draft, synced) => waiting.push_back((draft, synced)),
+                    Request::Close => open = false,
+                }
+            }
+            let mut bytes = 0;
+            let (mut group, receipts): (Vec<_>, Vec<_>) = std::iter::from_fn(|| {
+                let next = waiting.pop_front_if(|_| bytes < self.shared.segment_size())?;
+                bytes += next.0.len();
+                Some(next)
+            })
+            .unzip();
+            if !group.is_empty() && self.commit(&mut group).is_err() {
+                return;
+            }
+            for synced in receipts {
+                let _source_gone = synced.send(());
+            }
+        }
+    }
+
+    fn commit(&mut self, group: &mut Vec<Draft>) -> Result<(), Closed> {
+        self.active.take_if(|(_, len)| *len >= self.shared.segment_size());
+        let starts_segment = self.active.is_none();
+        if starts_segment {
+            group.insert(0, Draft::only_marks(self.marks.clone()));
+        }
+        let bytes = group.iter().map(Draft::len).sum();
+        let head = self.wait_for_room(bytes)?;
+        self.write_until_synced(group, head)?;
+        for draft in group {
+            self.marks.append(&mut draft.marks);
+        }
+
+        let mut state = self.shared.state.lock();
+        let now = SystemTime::now();
+        if starts_segment {
+            state.segments.push_back(Segment { base: head, len: 0, last_written: now });
+        }
+        if let Some(segment) = state.segments.back_mut() {
+            segment.len += bytes;
+            segment.last_written = now;
+        }
+        state.head += bytes;
+        state.size += bytes;
+        state.disk_full = false;
+        self.shared.metrics.size.set(state.size as i64);
+        drop(state);
+        (self.notify)(Event::Synced);
+        Ok(())
+    }
+
+    /// Returns the head. With nothing left to remove, one oversized frame may pass `max_size`.
+    fn wait_for_room(&self, bytes: u64) -> Result<u64, Closed> {
+        let mut state = self.shared.state.lock();
+        while state.size + bytes > self.shared.max_size && state.segments.len() > 1 {
+            if state.closing {
+                return Err(Closed);
+            }
+            state.wanted = bytes;
+            (self.notify)(Event::Full);
+            self.shared.changed.wait(&mut state);
+        }
+        state.wanted = 0;
+        Ok(state.head)
+    }
+
+    /// A failed sync leaves the pages in doubt, so each attempt writes the whole group again.
+    fn write_until_synced(&mut self, group: &mut [Draft], head: u64) -> Result<(), Closed> {
+        let starts_segment = self.active.is_none();
+        let mut failed = false;
+        while let Err(cause) = self.write(group, head, starts_segment) {
+            self.shared.metrics.write_errors.inc();
+            if !std::mem::replace(&mut failed, true) {
+                error!(dir = %self.shared.dir.display(), %cause, "cannot write the journal; sources wait until it works again");
+            }
+            let mut state = self.shared.state.lock();
+            if state.closing {
+                return Err(Closed);
+            }
+            if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
+                state.disk_full = true;
+                (self.notify)(Event::Full);
+            }
+            self.shared.changed.wait_for(&mut state, RETRY_DELAY);
+        }
+        if failed {
+            info!("the journal can be written again");
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, group: &mut [Draft], head: u64, starts_segment: bool) -> io::Result<()> {
+        let (file, len) = match &mut self.active {
+            Some(active) => active,
+            None => self.active.insert((File::create(segment::path(&self.shared.dir, head))?, 0)),
+        };
+        let mut written = 0;
+        for draft in group {
+            file.write_all_at(draft.placed_at(head + written), *len + written)?;
+            written += draft.len();
+        }
+        file.sync_data()?;
+        if starts_segment {
+            segment::sync_dir(&self.shared.dir)?;
+        }
+        *len += written;
+        Ok(())
+    }
+}

@@ -1,0 +1,27 @@
+//! afterwrite gives a database triggers that run after the write, outside the database.
+//!
+//! The product is the `afterwrite` command, and this library only its inside. A point passes through
+//! the modules in this order: a `source` reads it, the `journal` makes it durable, the `runtime`
+//! matches and queues it, and a `sink` delivers it. `model` has what they all speak of, and `store`
+//! what they must remember.
+
+#![deny(clippy::indexing_slicing)]
+
+mod admin;
+mod bell;
+mod cli;
+mod config;
+mod journal;
+mod metrics;
+mod model;
+mod net;
+mod runtime;
+mod setting;
+mod sink;
+mod source;
+mod store;
+#[cfg(test)]
+mod testing;
+mod throttle;
+
+pub use cli::main;

@@ -1,0 +1,249 @@
+//! Every metric, with its name and meaning.
+//!
+//! Each series is its own collector with constant labels. It therefore exists at zero from the
+//! start, and names such as `("ab", "c")` and `("a", "bc")` cannot share a series, as they would in
+//! the library's vectors.
+
+#![expect(clippy::expect_used, reason = "only a malformed name fails, and the names are constants")]
+
+use prometheus::core::Collector;
+use prometheus::process_collector::ProcessCollector;
+use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry, TextEncoder};
+
+const NAMESPACE: &str = "afterwrite";
+const LATENCY_BUCKETS: [f64; 15] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0, 3600.0];
+
+#[derive(Clone, Default)]
+pub struct Metrics {
+    registry: Registry,
+}
+
+#[derive(Clone)]
+pub struct JournalMetrics {
+    pub size: IntGauge,
+    pub max_size: IntGauge,
+    pub backlog: IntGauge,
+    pub write_errors: IntCounter,
+    pub damaged_bytes: IntCounter,
+    pub orphans: IntGauge,
+}
+
+#[derive(Clone)]
+pub struct DeadLetterMetrics {
+    pub count: IntGauge,
+    pub size: IntGauge,
+}
+
+#[derive(Clone)]
+pub struct SourceMetrics {
+    pub up: IntGauge,
+    pub points_in: IntCounter,
+    pub journalled: IntCounter,
+    pub unmatched: IntCounter,
+}
+
+#[derive(Clone)]
+pub struct LogMetrics {
+    pub source: SourceMetrics,
+    pub internal: IntCounter,
+    pub replica: IntCounter,
+    pub deletes: IntCounter,
+    pub vanished: IntCounter,
+    pub damaged: IntCounter,
+    pub lag: IntGauge,
+}
+
+pub struct BrokerMetrics {
+    pub source: SourceMetrics,
+    pub messages_in: IntCounter,
+    pub dead_lettered: IntCounter,
+    pub dropped_retained: IntCounter,
+    pub dropped_empty: IntCounter,
+    pub dropped_unreadable: IntCounter,
+    pub sessions_lost: IntCounter,
+}
+
+/// For one trigger and one of its sinks.
+pub struct RouteMetrics {
+    pub matched: IntCounter,
+    pub delivered: IntCounter,
+    pub retried: IntCounter,
+    pub dead_lettered: IntCounter,
+    pub dropped_journal_full: IntCounter,
+    pub queue_depth: IntGauge,
+    pub lag_seconds: Gauge,
+    pub lag_bytes: IntGauge,
+}
+
+pub struct SinkMetrics {
+    pub up: IntGauge,
+    pub latency: Histogram,
+}
+
+impl Metrics {
+    /// The Prometheus text format.
+    pub fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    pub fn add_process(&self) {
+        let collector = ProcessCollector::new(std::process::id() as i32, NAMESPACE);
+        let _already_there = self.registry.register(Box::new(collector));
+    }
+
+    pub fn journal(&self) -> JournalMetrics {
+        let all = self.labelled(&[]);
+        JournalMetrics {
+            size: all.gauge("journal_size_bytes", "Size of the journal on disk."),
+            max_size: all.gauge("journal_max_size_bytes", "The setting journal.max_size."),
+            backlog: all.gauge("journal_backlog_bytes", "The part of the journal that a sink still needs."),
+            write_errors: all.counter("journal_write_errors_total", "Failed attempts to write the journal."),
+            damaged_bytes: all
+                .counter("journal_damaged_bytes_total", "Journal bytes passed over as damaged."),
+            orphans: all
+                .gauge("orphaned_backlogs", "Backlogs whose trigger or sink is no longer configured."),
+        }
+    }
+
+    pub fn dead_letters(&self) -> DeadLetterMetrics {
+        let all = self.labelled(&[]);
+        DeadLetterMetrics {
+            count: all.gauge("dead_letters", "Dead letters in store."),
+            size: all.gauge("dead_letters_size_bytes", "Size of the dead letters in store."),
+        }
+    }
+
+    pub fn log_source(&self, name: &str) -> LogMetrics {
+        let source = self.labelled(&[("source", name)]);
+        LogMetrics {
+            source: source.source(),
+            internal: source.filtered("internal"),
+            replica: source.filtered("replica"),
+            deletes: source.counter("deletes_in_total", "Deletes read from a log. They are not forwarded."),
+            vanished: source.gaps("vanished"),
+            damaged: source.gaps("damaged"),
+            lag: source.gauge("source_lag_bytes", "Bytes of a database's log that are still to be read."),
+        }
+    }
+
+    pub fn broker_source(&self, name: &str) -> BrokerMetrics {
+        let source = self.labelled(&[("source", name)]);
+        let dropped =
+            |reason| source.reason(reason).counter("messages_dropped_total", "Messages dropped unread.");
+        BrokerMetrics {
+            source: source.source(),
+            messages_in: source.counter("messages_in_total", "Messages received from a broker."),
+            dead_lettered: source.counter("messages_dead_lettered_total", "Malformed messages set aside."),
+            dropped_retained: dropped("retained"),
+            dropped_empty: dropped("empty"),
+            dropped_unreadable: dropped("dead_letters_full"),
+            sessions_lost: source.gaps("session_lost"),
+        }
+    }
+
+    pub fn trigger_halted(&self, name: &str) -> IntGauge {
+        self.labelled(&[("trigger", name)]).gauge("trigger_halted", "1 once stop_if_exception has halted it.")
+    }
+
+    pub fn route(&self, trigger: &str, sink: &str) -> RouteMetrics {
+        let route = self.labelled(&[("trigger", trigger), ("sink", sink)]);
+        let lag = route.opts("lag_seconds", "Age of the oldest point that is not yet delivered.");
+        RouteMetrics {
+            matched: route.counter("points_matched_total", "Points taken from the journal for a sink."),
+            delivered: route.counter("points_delivered_total", "Points that a sink acknowledged."),
+            retried: route.counter("points_retried_total", "Points in sends that failed and were kept."),
+            dead_lettered: route
+                .counter("points_dead_lettered_total", "Points that a sink refused for good."),
+            dropped_journal_full: route
+                .reason("journal_full")
+                .counter("points_dropped_total", "Matched points that will never be delivered."),
+            queue_depth: route.gauge("queue_depth", "Points queued in memory or being sent."),
+            lag_seconds: route.register(Gauge::with_opts(lag)),
+            lag_bytes: route
+                .gauge("lag_bytes", "Journal bytes from the oldest undelivered point to the end."),
+        }
+    }
+
+    pub fn sink(&self, name: &str) -> SinkMetrics {
+        let sink = self.labelled(&[("sink", name)]);
+        let latency =
+            sink.opts("latency_seconds", "From reading a batch's oldest point to its acknowledgement.");
+        SinkMetrics {
+            up: sink.gauge("sink_up", "0 while the last send has failed."),
+            latency: sink
+                .register(Histogram::with_opts(HistogramOpts::from(latency).buckets(LATENCY_BUCKETS.into()))),
+        }
+    }
+
+    fn labelled<'a>(&'a self, labels: &[(&'a str, &'a str)]) -> Labelled<'a> {
+        Labelled { registry: &self.registry, labels: labels.into() }
+    }
+}
+
+#[derive(Clone)]
+struct Labelled<'a> {
+    registry: &'a Registry,
+    labels: Vec<(&'a str, &'a str)>,
+}
+
+impl<'a> Labelled<'a> {
+    fn source(&self) -> SourceMetrics {
+        SourceMetrics {
+            up: self.gauge("source_up", "1 while the source can be read."),
+            points_in: self.counter("points_in_total", "Points read from a source."),
+            journalled: self.counter("points_journalled_total", "Points handed to the journal."),
+            unmatched: self.filtered("unmatched"),
+        }
+    }
+
+    fn filtered(&self, reason: &'a str) -> IntCounter {
+        self.reason(reason).counter("points_filtered_total", "Points left out of the journal on purpose.")
+    }
+
+    fn gaps(&self, reason: &'a str) -> IntCounter {
+        self.reason(reason).counter("gaps_total", "Stretches of a source that could not be read.")
+    }
+
+    fn reason(&self, reason: &'a str) -> Self {
+        let mut labelled = self.clone();
+        labelled.labels.push(("reason", reason));
+        labelled
+    }
+
+    fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.register(IntCounter::with_opts(self.opts(name, help)))
+    }
+
+    fn gauge(&self, name: &str, help: &str) -> IntGauge {
+        self.register(IntGauge::with_opts(self.opts(name, help)))
+    }
+
+    fn opts(&self, name: &str, help: &str) -> Opts {
+        let opts = Opts::new(name, help).namespace(NAMESPACE);
+        self.labels.iter().fold(opts, |opts, (label, value)| opts.const_label(*label, *value))
+    }
+
+    fn register<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
+        let metric = metric.expect("a well-formed metric name");
+        let _already_there = self.registry.register(Box::new(metric.clone()));
+        metric
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_join_alike_keep_their_own_series() {
+        let metrics = Metrics::default();
+        metrics.route("ab", "c").delivered.inc_by(1);
+        metrics.route("a", "bc").delivered.inc_by(2);
+        metrics.route("q\"\n", "c").delivered.inc_by(3);
+        let text = metrics.render();
+        assert!(text.contains(r#"afterwrite_points_delivered_total{sink="c",trigger="ab"} 1"#));
+        assert!(text.contains(r#"afterwrite_points_delivered_total{sink="bc",trigger="a"} 2"#));
+        assert!(text.contains(r#"afterwrite_points_delivered_total{sink="c",trigger="q\"\n"} 3"#));
+    }
+}

@@ -1,0 +1,167 @@
+//! A device's timestamps and typed columns, read in place.
+//!
+//! A batch has the same bytes in memory and in the journal, so reading one allocates nothing.
+//! Numbers are big-endian; `prefixed` is a `u32` length and that many bytes.
+//!
+//! ```text
+//! batch   prefixed(tag 1, prefixed shape, u32 rows, rows × i64 time, one column for each name)
+//! shape   prefixed device, then each measurement name, prefixed
+//! column  u8 kind: a DataType or MIXED, plus HAS_NULLS
+//!         with HAS_NULLS, ceil(rows / 8) bytes; a set bit is a null, lowest bit first
+//!         fixed width: rows × value
+//!         otherwise:   rows × u32 end, then the values; under MIXED each starts with its DataType
+//! ```
+
+use super::{DataType, Reader, Short, Value};
+
+/// Leaves room for other kinds of record, such as deletes.
+pub(super) const BATCH_TAG: u8 = 1;
+pub(super) const HAS_NULLS: u8 = 0x80;
+pub(super) const MIXED: u8 = 0x7f;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Batch<'a> {
+    pub(super) encoded: &'a [u8],
+    shape: &'a [u8],
+    times: &'a [[u8; 8]],
+    columns: &'a [u8],
+}
+
+/// The batches that lie back to back in `bytes`.
+pub fn batches(bytes: &[u8]) -> impl Iterator<Item = Batch<'_>> {
+    let mut reader = Reader::new(bytes);
+    std::iter::from_fn(move || Batch::read(&mut reader).ok())
+}
+
+impl<'a> Batch<'a> {
+    fn read(outer: &mut Reader<'a>) -> Result<Self, Short> {
+        let start = *outer;
+        let mut reader = Reader::new(outer.prefixed()?);
+        if reader.u8()? != BATCH_TAG {
+            return Err(Short);
+        }
+        let shape = reader.prefixed()?;
+        let rows = reader.u32()? as usize;
+        Ok(Self {
+            encoded: outer.since(start),
+            shape,
+            times: reader.take_items(rows, 8)?.as_chunks().0,
+            columns: reader.rest(),
+        })
+    }
+
+    pub fn encoded_len(&self) -> usize {
+        self.encoded.len()
+    }
+
+    /// The device and measurement names as one key: batches with equal shapes match alike.
+    pub fn shape(&self) -> &'a [u8] {
+        self.shape
+    }
+
+    pub fn device(&self) -> &'a str {
+        name(Reader::new(self.shape).prefixed().unwrap_or_default())
+    }
+
+    pub fn rows(&self) -> usize {
+        self.times.len()
+    }
+
+    pub fn times(&self) -> impl ExactSizeIterator<Item = i64> + use<'a> {
+        self.times.iter().map(|time| i64::from_be_bytes(*time))
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = Column<'a>> + Clone + use<'a> {
+        let mut names = Reader::new(self.shape);
+        let _device = names.prefixed();
+        let mut reader = Reader::new(self.columns);
+        let rows = self.rows();
+        std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, &mut reader).ok())
+    }
+
+    /// The cells that are not null.
+    pub fn points(&self) -> usize {
+        self.columns().map(|column| column.points()).sum()
+    }
+
+    /// The points in the `chosen` columns from a cell on, with cells numbered as a template does.
+    pub fn points_from(&self, chosen: &[u32], first_cell: u32) -> usize {
+        let width = self.columns().count();
+        let columns = (0..).zip(self.columns()).filter(|(index, _)| chosen.binary_search(index).is_ok());
+        let points = columns.map(|(index, column)| {
+            let rows_before = (first_cell.saturating_sub(index) as usize).div_ceil(width).min(self.rows());
+            column.points() - (0..rows_before).filter(|row| !column.is_null(*row)).count()
+        });
+        points.sum()
+    }
+}
+
+fn name(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap_or_default()
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Column<'a> {
+    pub(super) encoded: &'a [u8],
+    name: &'a [u8],
+    rows: usize,
+    /// `None` in a mixed column.
+    data_type: Option<DataType>,
+    nulls: &'a [u8],
+    ends: &'a [[u8; 4]],
+    values: &'a [u8],
+}
+
+impl<'a> Column<'a> {
+    fn read(name: &'a [u8], rows: usize, reader: &mut Reader<'a>) -> Result<Self, Short> {
+        let start = *reader;
+        let kind = reader.u8()?;
+        let data_type = DataType::from_code(kind & !HAS_NULLS);
+        let nulls = reader.take(if kind & HAS_NULLS == 0 { 0 } else { rows.div_ceil(8) })?;
+        let (ends, values) = match data_type.and_then(DataType::width) {
+            Some(width) => (&[][..], reader.take_items(rows, width)?),
+            None => {
+                let ends = reader.take_items(rows, 4)?.as_chunks().0;
+                let len = ends.last().map_or(0, |end| u32::from_be_bytes(*end));
+                (ends, reader.take(len as usize)?)
+            }
+        };
+        Ok(Self { encoded: reader.since(start), name, rows, data_type, nulls, ends, values })
+    }
+
+    pub fn name(&self) -> &'a str {
+        name(self.name)
+    }
+
+    pub fn points(&self) -> usize {
+        let nulls: usize = self.nulls.iter().map(|byte| byte.count_ones() as usize).sum();
+        self.rows.saturating_sub(nulls)
+    }
+
+    #[inline]
+    pub fn is_null(&self, row: usize) -> bool {
+        self.nulls.get(row / 8).is_some_and(|byte| byte >> (row % 8) & 1 == 1)
+    }
+
+    #[inline]
+    pub fn get(&self, row: usize) -> Option<Value<'a>> {
+        if self.is_null(row) {
+            return None;
+        }
+        let Some(data_type) = self.data_type else {
+            let (code, bytes) = self.varying(row)?.split_first()?;
+            return Value::decode(DataType::from_code(*code)?, bytes);
+        };
+        let bytes = match data_type.width() {
+            Some(width) => self.values.get(row * width..)?,
+            None => self.varying(row)?,
+        };
+        Value::decode(data_type, bytes)
+    }
+
+    fn varying(&self, row: usize) -> Option<&'a [u8]> {
+        let end = |row: usize| Some(u32::from_be_bytes(*self.ends.get(row)?) as usize);
+        let start = row.checked_sub(1).map_or(Some(0), end)?;
+        self.values.get(start..end(row)?)
+    }
+}

@@ -1,0 +1,200 @@
+//! Builds batches in the layout that `batch` describes.
+
+use super::batch::{BATCH_TAG, HAS_NULLS, MIXED};
+use super::{Batch, Column, DataType, Value, batches, put_prefixed};
+
+/// Batches, back to back in one buffer.
+#[derive(Debug, Default, Clone)]
+pub struct Batches {
+    bytes: Vec<u8>,
+}
+
+impl Batches {
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// Keeps the allocation, unless one unusual input made it large.
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.bytes.shrink_to(1 << 20);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Batch<'_>> {
+        batches(&self.bytes)
+    }
+
+    pub fn push(&mut self, batch: &Batch<'_>) {
+        self.bytes.extend_from_slice(batch.encoded);
+    }
+
+    /// Starts a batch. The caller then writes one column for each name, with one cell for each time.
+    pub fn begin(
+        &mut self,
+        device: &str,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        times: impl ExactSizeIterator<Item = i64>,
+    ) -> BatchWriter<'_> {
+        let out = &mut self.bytes;
+        let start = out.len();
+        out.extend([0, 0, 0, 0, BATCH_TAG, 0, 0, 0, 0]);
+        put_prefixed(out, device.as_bytes());
+        for name in names {
+            put_prefixed(out, name.as_ref().as_bytes());
+        }
+        close_prefix(out, start + 5);
+        let rows = times.len();
+        out.extend((rows as u32).to_be_bytes());
+        out.reserve(rows * 8);
+        times.for_each(|time| out.extend(time.to_be_bytes()));
+        BatchWriter { out, start, rows }
+    }
+}
+
+/// Dropping the writer completes the batch.
+pub struct BatchWriter<'a> {
+    out: &'a mut Vec<u8>,
+    start: usize,
+    rows: usize,
+}
+
+impl BatchWriter<'_> {
+    pub fn copy(&mut self, column: &Column<'_>) {
+        self.out.extend_from_slice(column.encoded);
+    }
+
+    /// Writes a column of a fixed-width type whose values, nulls included, are already encoded.
+    pub fn fixed(&mut self, data_type: DataType, nulls: impl Iterator<Item = bool>, values: &[u8]) {
+        self.head(data_type as u8, nulls);
+        self.out.extend_from_slice(values);
+    }
+
+    /// Writes a column of a type whose width varies.
+    pub fn varying<'b>(
+        &mut self,
+        data_type: DataType,
+        cells: impl Iterator<Item = Option<&'b [u8]>> + Clone,
+    ) {
+        self.head(data_type as u8, cells.clone().map(|cell| cell.is_none()));
+        self.with_ends(cells, |out, bytes| out.extend_from_slice(bytes));
+    }
+
+    /// Writes a column of any values, even of several types.
+    pub fn values<'b, 'v: 'b>(&mut self, cells: impl Iterator<Item = Option<&'b Value<'v>>> + Clone) {
+        let mut types = cells.clone().flatten().map(Value::data_type);
+        let data_type = types.next().unwrap_or(DataType::Boolean);
+        let nulls = cells.clone().map(|cell| cell.is_none());
+        if types.any(|other| other != data_type) {
+            self.head(MIXED, nulls);
+            return self.with_ends(cells, |out, value| {
+                out.push(value.data_type() as u8);
+                value.encode(out);
+            });
+        }
+        self.head(data_type as u8, nulls);
+        let Some(width) = data_type.width() else {
+            return self.with_ends(cells, |out, value| value.encode(out));
+        };
+        for cell in cells {
+            match cell {
+                Some(value) => value.encode(self.out),
+                None => self.out.resize(self.out.len() + width, 0),
+            }
+        }
+    }
+
+    fn head(&mut self, kind: u8, nulls: impl Iterator<Item = bool>) {
+        let start = self.out.len();
+        self.out.push(kind);
+        for (row, _) in nulls.enumerate().filter(|(_, null)| *null) {
+            self.out.resize(start + 1 + self.rows.div_ceil(8), 0);
+            self.set_bits(start, HAS_NULLS);
+            self.set_bits(start + 1 + row / 8, 1 << (row % 8));
+        }
+    }
+
+    fn set_bits(&mut self, at: usize, bits: u8) {
+        if let Some(byte) = self.out.get_mut(at) {
+            *byte |= bits;
+        }
+    }
+
+    fn with_ends<T>(&mut self, cells: impl Iterator<Item = Option<T>>, put: impl Fn(&mut Vec<u8>, T)) {
+        let ends = self.out.len();
+        let values = ends + self.rows * 4;
+        self.out.resize(values, 0);
+        for (row, cell) in cells.enumerate() {
+            if let Some(cell) = cell {
+                put(self.out, cell);
+            }
+            let end = self.out.len() - values;
+            set_u32(self.out, ends + row * 4, end);
+        }
+    }
+}
+
+impl Drop for BatchWriter<'_> {
+    fn drop(&mut self) {
+        close_prefix(self.out, self.start);
+    }
+}
+
+/// Fills in the length at `at` with that of everything after it.
+fn close_prefix(out: &mut [u8], at: usize) {
+    set_u32(out, at, out.len() - at - 4);
+}
+
+fn set_u32(out: &mut [u8], at: usize, value: usize) {
+    if let Some(place) = out.get_mut(at..).and_then(<[u8]>::first_chunk_mut) {
+        *place = (value as u32).to_be_bytes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn cell() -> impl Strategy<Value = Option<Value<'static>>> {
+        proptest::option::of(prop_oneof![
+            any::<bool>().prop_map(Value::Boolean),
+            any::<i32>().prop_map(Value::Date),
+            any::<i64>().prop_map(Value::Whole),
+            (-1e9..1e9f64).prop_map(Value::Double),
+            ".{0,5}".prop_map(|text| Value::Text(text.into())),
+            any::<Vec<u8>>().prop_map(|bytes| Value::Blob(bytes.into())),
+        ])
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn cells_come_back_as_written(mixed in proptest::collection::vec(cell(), 1..20)) {
+            let first_type = mixed.iter().flatten().next().map(Value::data_type);
+            let uniform: Vec<_> = mixed
+                .iter()
+                .map(|cell| cell.clone().filter(|value| Some(value.data_type()) == first_type))
+                .collect();
+            let mut written = Batches::default();
+            let mut writer = written.begin("root.d", ["a", "b"], (0..mixed.len()).map(|row| row as i64));
+            writer.values(mixed.iter().map(Option::as_ref));
+            writer.values(uniform.iter().map(Option::as_ref));
+            drop(writer);
+
+            let batch = written.iter().next().unwrap();
+            let read: Vec<Vec<_>> = batch
+                .columns()
+                .map(|column| (0..batch.rows()).map(|row| column.get(row)).collect())
+                .collect();
+            prop_assert_eq!(batch.points(), mixed.iter().chain(&uniform).flatten().count());
+            prop_assert_eq!(read, vec![mixed, uniform]);
+        }
+    }
+}

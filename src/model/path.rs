@@ -1,0 +1,170 @@
+//! IoTDB's dotted paths and their backquotes.
+//!
+//! Batches hold devices and measurement names in canonical form: a node is backquoted only where
+//! IoTDB would backquote it.
+
+use std::borrow::Cow;
+
+/// The longest path or name accepted from a user, in bytes.
+pub const MAX_LEN: usize = 4096;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum PathError {
+    #[error("a path starts with `root`")]
+    NoRoot,
+    #[error("a device is `root` and at least one more node")]
+    OnlyRoot,
+    #[error("a path has no empty nodes")]
+    EmptyNode,
+    #[error("a path or name has at most {MAX_LEN} bytes")]
+    TooLong,
+    #[error("backquotes enclose a whole node, and one inside is doubled: {0}")]
+    Backquote(String),
+    #[error("this node needs backquotes: write `{0}`")]
+    NeedsBackquotes(String),
+    #[error("a star stands at the start or the end of a node, and `**` stands alone: {0}")]
+    Star(String),
+    #[error("a wildcard cannot name a device or measurement: {0}")]
+    Wildcard(String),
+}
+
+/// Splits at the dots outside backquotes. The nodes keep their backquotes.
+pub fn split(path: &str) -> impl Iterator<Item = &str> {
+    let mut quoted = false;
+    path.split(move |c| {
+        quoted ^= c == '`';
+        c == '.' && !quoted
+    })
+}
+
+/// The text that a node stands for.
+pub fn unquote(node: &str) -> Cow<'_, str> {
+    match inside_backquotes(node) {
+        Some(inner) if inner.contains('`') => inner.replace("``", "`").into(),
+        Some(inner) => inner.into(),
+        None => node.into(),
+    }
+}
+
+/// Makes any text one node.
+pub fn quote(text: &str) -> Cow<'_, str> {
+    let reserved = ["root", "time", "timestamp"].iter().any(|word| word.eq_ignore_ascii_case(text));
+    if text.is_empty() || reserved || !is_bare(text) || reads_as_number(text) {
+        format!("`{}`", text.replace('`', "``")).into()
+    } else {
+        text.into()
+    }
+}
+
+/// The canonical form of a device that a user wrote. Missing backquotes are added.
+pub fn canonical_device(device: &str) -> Result<Cow<'_, str>, PathError> {
+    let mut canonical = Cow::Borrowed(device);
+    let mut changed = !device.starts_with("root");
+    let mut count = 0;
+    for node in nodes_below_root(device)? {
+        changed |= canonical_node(node)? != node;
+        count += 1;
+    }
+    if count == 0 {
+        return Err(PathError::OnlyRoot);
+    }
+    if changed {
+        let mut rewritten = String::from("root");
+        for node in nodes_below_root(device)? {
+            rewritten.push('.');
+            rewritten.push_str(&canonical_node(node)?);
+        }
+        canonical = rewritten.into();
+    }
+    Ok(canonical)
+}
+
+/// The canonical form of one node or measurement name that a user wrote.
+pub fn canonical_node(node: &str) -> Result<Cow<'_, str>, PathError> {
+    if node.len() > MAX_LEN {
+        Err(PathError::TooLong)
+    } else if node.is_empty() {
+        Err(PathError::EmptyNode)
+    } else if node.contains('`') {
+        Ok(quote(&checked_unquote(node)?).into_owned().into())
+    } else if node.contains('*') {
+        Err(PathError::Wildcard(node.into()))
+    } else {
+        Ok(quote(node))
+    }
+}
+
+pub(super) fn nodes_below_root(path: &str) -> Result<impl Iterator<Item = &str>, PathError> {
+    if path.len() > MAX_LEN {
+        return Err(PathError::TooLong);
+    }
+    let mut nodes = split(path);
+    match nodes.next() {
+        Some(first) if first.eq_ignore_ascii_case("root") => Ok(nodes),
+        _ => Err(PathError::NoRoot),
+    }
+}
+
+pub(super) fn checked_unquote(node: &str) -> Result<Cow<'_, str>, PathError> {
+    match inside_backquotes(node) {
+        Some(inner) if !inner.replace("``", "").contains('`') => Ok(unquote(node)),
+        _ => Err(PathError::Backquote(node.into())),
+    }
+}
+
+pub(super) fn is_bare(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '\u{2E80}'..='\u{9FFF}'))
+}
+
+fn inside_backquotes(node: &str) -> Option<&str> {
+    node.strip_prefix('`')?.strip_suffix('`')
+}
+
+fn reads_as_number(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    #[test]
+    fn a_quoted_dot_is_no_separator() {
+        let nodes: Vec<_> = split("root.sg.`a.b`.`x``y`").map(unquote).collect();
+        assert_eq!(nodes, ["root", "sg", "a.b", "x`y"]);
+    }
+
+    #[test]
+    fn devices_get_the_backquotes_that_they_need_and_no_others() {
+        for (written, canonical) in [
+            ("root.sg.d1", "root.sg.d1"),
+            ("ROOT.`sg`.温度", "root.sg.温度"),
+            ("root.line-1.42.1e3.Time.1st", "root.`line-1`.`42`.`1e3`.`Time`.1st"),
+            ("root.`x``y`.`*`", "root.`x``y`.`*`"),
+        ] {
+            assert_eq!(canonical_device(written).unwrap(), canonical);
+        }
+    }
+
+    #[test]
+    fn a_malformed_device_is_refused() {
+        for device in ["", "sg.d", "rootx.d", "root", "root..d", "root.d.", "root.`d", "root.a`b`", "root.*"]
+        {
+            assert!(canonical_device(device).is_err(), "{device}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn any_text_stays_one_node(text in "[a1e.`* é温]{0,6}") {
+            let device = format!("root.{}.x", quote(&text));
+            prop_assert_eq!(split(&device).map(unquote).collect::<Vec<_>>(), ["root", &text, "x"]);
+            prop_assert_eq!(canonical_device(&device).unwrap(), device.as_str());
+        }
+    }
+}

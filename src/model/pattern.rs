@@ -1,0 +1,209 @@
+//! Path patterns, as triggers name them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::path::{self, PathError};
+
+/// Without wildcards a pattern covers its path and everything below it. With one, it must match a
+/// whole series.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Pattern {
+    /// The nodes below `root`.
+    pub(super) steps: Vec<Step>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Step {
+    Name(String),
+    Glob(Glob),
+    /// `**`: one or more nodes.
+    AnyDepth,
+}
+
+/// One node with a star before its text, after it, or both.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Glob {
+    open_start: bool,
+    text: String,
+    open_end: bool,
+}
+
+impl Glob {
+    pub(super) fn matches(&self, node: &str) -> bool {
+        match (self.open_start, self.open_end) {
+            (true, true) => node.contains(&self.text),
+            (true, false) => node.ends_with(&self.text),
+            (false, _) => node.starts_with(&self.text),
+        }
+    }
+}
+
+impl Step {
+    fn parse(node: &str) -> Result<Self, PathError> {
+        if node.is_empty() {
+            return Err(PathError::EmptyNode);
+        } else if node == "**" {
+            return Ok(Self::AnyDepth);
+        } else if node.contains('`') {
+            return Ok(Self::Name(path::checked_unquote(node)?.into()));
+        }
+        let text = node.strip_prefix('*').unwrap_or(node);
+        let open_start = text != node;
+        let open_end = text.ends_with('*');
+        let text = text.strip_suffix('*').unwrap_or(text);
+        if text.contains('*') {
+            Err(PathError::Star(node.into()))
+        } else if !path::is_bare(text) {
+            Err(PathError::NeedsBackquotes(text.into()))
+        } else if open_start || open_end {
+            Ok(Self::Glob(Glob { open_start, text: text.into(), open_end }))
+        } else {
+            Ok(Self::Name(text.into()))
+        }
+    }
+
+    /// Whether some node fits both steps.
+    fn meets(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::AnyDepth, _) | (_, Self::AnyDepth) => true,
+            (Self::Name(a), Self::Name(b)) => a == b,
+            (Self::Name(name), Self::Glob(glob)) | (Self::Glob(glob), Self::Name(name)) => glob.matches(name),
+            (Self::Glob(a), Self::Glob(b)) => {
+                let same_side = (a.open_start, a.open_end) == (b.open_start, b.open_end);
+                let anchored = !(a.open_start && a.open_end);
+                !(same_side && anchored) || a.matches(&b.text) || b.matches(&a.text)
+            }
+        }
+    }
+}
+
+impl Pattern {
+    /// The pattern `root`.
+    pub fn everything() -> Self {
+        Self { steps: Vec::new() }
+    }
+
+    pub fn depth(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub(super) fn is_prefix(&self) -> bool {
+        self.steps.iter().all(|step| matches!(step, Step::Name(_)))
+    }
+
+    /// Whether some series matches both patterns.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let mut seen = foldhash::HashSet::default();
+        let mut open = vec![(0, 0)];
+        while let Some((mine, theirs)) = open.pop() {
+            if (mine, theirs) == (self.depth(), other.depth()) {
+                return true;
+            }
+            for (my_step, my_next) in self.moves(mine) {
+                for (their_step, their_next) in other.moves(theirs) {
+                    if my_step.meets(their_step) && seen.insert((my_next, their_next)) {
+                        open.push((my_next, their_next));
+                    }
+                }
+            }
+        }
+        false
+    }
+
+    /// The ways to take one more node after `done` steps, and how many are done then.
+    fn moves(&self, done: usize) -> impl Iterator<Item = (&Step, usize)> {
+        let after_any_depth =
+            done.checked_sub(1).and_then(|last| self.steps.get(last)) == Some(&Step::AnyDepth);
+        let stays = after_any_depth || (done == self.depth() && self.is_prefix());
+        let advance = self.steps.get(done).map(|step| (step, done + 1));
+        advance.into_iter().chain(stays.then_some((&Step::AnyDepth, done)))
+    }
+}
+
+impl FromStr for Pattern {
+    type Err = PathError;
+
+    fn from_str(text: &str) -> Result<Self, PathError> {
+        let steps = path::nodes_below_root(text.trim())?.map(Step::parse).collect::<Result<_, _>>()?;
+        Ok(Self { steps })
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = PathError;
+
+    fn try_from(text: String) -> Result<Self, PathError> {
+        text.parse()
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.to_string()
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let star = |open| if open { "*" } else { "" };
+        f.write_str("root")?;
+        self.steps.iter().try_for_each(|step| match step {
+            Step::Name(name) => write!(f, ".{}", path::quote(name)),
+            Step::Glob(glob) => write!(f, ".{}{}{}", star(glob.open_start), glob.text, star(glob.open_end)),
+            Step::AnyDepth => f.write_str(".**"),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pattern(text: &str) -> Pattern {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn a_pattern_prints_as_it_parses() {
+        for text in ["root", "root.a.*.**.d*.*d.*d*", "root.`a.b`.`*`.`42`"] {
+            assert_eq!(pattern(text).to_string(), text);
+        }
+    }
+
+    #[test]
+    fn a_malformed_pattern_says_what_to_change() {
+        for (text, advice) in [
+            ("sg.d1", "starts with `root`"),
+            ("root.line-1", "write `line-1`"),
+            ("root.a*b", "a star stands"),
+            ("root.***", "a star stands"),
+            ("root.a.", "empty nodes"),
+            ("root.`a", "backquotes enclose"),
+        ] {
+            let error = text.parse::<Pattern>().unwrap_err().to_string();
+            assert!(error.contains(advice), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn patterns_overlap_when_a_series_fits_both() {
+        for (a, b, expected) in [
+            ("root", "root.a.*", true),
+            ("root.a", "root.a.b.c", true),
+            ("root.a", "root.ab", false),
+            ("root.**.t", "root.a", true),
+            ("root.**.t", "root.**.u", false),
+            ("root.*.*", "root.a.b.c", false),
+            ("root.a*.s", "root.*b.s", true),
+            ("root.a*.s", "root.b*.s", false),
+            ("root.a*.s", "root.ab*.s", true),
+        ] {
+            assert_eq!(pattern(a).overlaps(&pattern(b)), expected, "{a} {b}");
+            assert_eq!(pattern(b).overlaps(&pattern(a)), expected, "{b} {a}");
+        }
+    }
+}

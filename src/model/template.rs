@@ -1,0 +1,164 @@
+//! The fixed JSON object that stands for one point.
+
+use std::io::Write;
+use std::ops::{ControlFlow, Range};
+
+use super::{Batch, Column, Value};
+
+/// Renders points. It owns only scratch space, and is kept to save allocations.
+#[derive(Debug, Default)]
+pub struct Template {
+    /// For each chosen column, an object up to the timestamp's digits.
+    openings: Vec<u8>,
+}
+
+impl Template {
+    /// Renders the `chosen` columns row by row, each object followed by `separator`.
+    ///
+    /// A cell's number is its row times the batch's column count, plus its column. Rendering starts
+    /// at `first_cell`. `rendered` gets each point's cell number and byte length, and may stop there.
+    pub fn render(
+        &mut self,
+        batch: &Batch<'_>,
+        chosen: &[u32],
+        first_cell: u32,
+        separator: u8,
+        out: &mut Vec<u8>,
+        mut rendered: impl FnMut(u32, usize) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let (columns, width) = self.open(batch, chosen);
+        let first_row = first_cell.checked_div(width).unwrap_or(0);
+        let mut digits = itoa::Buffer::new();
+        for (row, time) in (0u32..).zip(batch.times()).skip(first_row as usize) {
+            let time = digits.format(time).as_bytes();
+            for (index, column, opening) in &columns {
+                let cell = row.saturating_mul(width).saturating_add(*index);
+                let Some(value) = column.get(row as usize).filter(|_| cell >= first_cell) else {
+                    continue;
+                };
+                let start = out.len();
+                out.extend_from_slice(self.openings.get(opening.clone()).unwrap_or_default());
+                out.extend_from_slice(time);
+                out.extend_from_slice(b",\"value\":");
+                put_value(out, &value);
+                out.extend_from_slice(&[b'}', separator]);
+                rendered(cell, out.len() - start)?;
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Writes the chosen columns' openings. Also returns how many columns the batch has.
+    fn open<'a>(&mut self, batch: &Batch<'a>, chosen: &[u32]) -> (Vec<(u32, Column<'a>, Range<usize>)>, u32) {
+        let out = &mut self.openings;
+        out.clear();
+        out.extend_from_slice(b"{\"device\":");
+        put_text(out, batch.device());
+        out.extend_from_slice(b",\"measurement\":");
+        let shared = 0..out.len();
+
+        let mut columns = Vec::with_capacity(chosen.len());
+        let mut width = 0;
+        for column in batch.columns() {
+            if chosen.get(columns.len()) == Some(&width) {
+                let start = out.len();
+                out.extend_from_within(shared.clone());
+                put_text(out, column.name());
+                out.extend_from_slice(b",\"timestamp\":");
+                columns.push((width, column, start..out.len()));
+            }
+            width += 1;
+        }
+        (columns, width)
+    }
+}
+
+#[inline]
+fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
+    match value {
+        Value::Boolean(true) => out.extend_from_slice(b"true"),
+        Value::Boolean(false) => out.extend_from_slice(b"false"),
+        Value::Int32(number) => out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes()),
+        Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => {
+            out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes());
+        }
+        Value::Float(number) => put_float(out, *number),
+        Value::Double(number) => put_float(out, *number),
+        Value::Text(text) | Value::String(text) => put_text(out, text),
+        Value::Digits(digits) => out.extend_from_slice(digits.as_bytes()),
+        Value::Date(date) => {
+            let (year, rest) = (date / 10_000, date.unsigned_abs() % 10_000);
+            let _infallible = write!(out, "\"{year:04}-{:02}-{:02}\"", rest / 100, rest % 100);
+        }
+        Value::Blob(bytes) => {
+            let _infallible = write!(out, "\"0x{}\"", hex::encode(bytes));
+        }
+    }
+}
+
+#[inline]
+fn put_float<F: zmij::Float + Into<f64>>(out: &mut Vec<u8>, number: F) {
+    let wide: f64 = number.into();
+    if wide.is_finite() {
+        out.extend_from_slice(zmij::Buffer::new().format_finite(number).as_bytes());
+    } else if wide.is_nan() {
+        out.extend_from_slice(b"\"NaN\"");
+    } else if wide > 0.0 {
+        out.extend_from_slice(b"\"Infinity\"");
+    } else {
+        out.extend_from_slice(b"\"-Infinity\"");
+    }
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    let _infallible = serde_json::to_writer(out, text);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Batches;
+    use crate::testing::lines;
+
+    #[test]
+    fn values_are_spelt_as_the_manual_says() {
+        for (value, expected) in [
+            (Value::Double(1.0), "1.0"),
+            (Value::Double(-0.0), "-0.0"),
+            (Value::Double(1e21), "1e+21"),
+            (Value::Float(0.1), "0.1"),
+            (Value::Float(f32::NAN), r#""NaN""#),
+            (Value::Double(f64::INFINITY), r#""Infinity""#),
+            (Value::Float(f32::NEG_INFINITY), r#""-Infinity""#),
+            (Value::Int64(i64::MIN), "-9223372036854775808"),
+            (Value::Whole(20), "20"),
+            (Value::Date(20260131), r#""2026-01-31""#),
+            (Value::Blob(vec![0xca, 0xfe].into()), r#""0xcafe""#),
+            (Value::Text("a\"\\\n温".into()), r#""a\"\\\n温""#),
+        ] {
+            let mut batches = Batches::default();
+            batches.begin("root.`d\"`", ["s"], [7].into_iter()).values([Some(&value)].into_iter());
+            let object =
+                format!(r#"{{"device":"root.`d\"`","measurement":"s","timestamp":7,"value":{expected}}}"#);
+            assert_eq!(lines(&batches), [object]);
+        }
+    }
+
+    #[test]
+    fn rendering_resumes_at_a_cell_and_passes_over_nulls_and_other_columns() {
+        let one = Value::Int32(1);
+        let mut batches = Batches::default();
+        let mut writer = batches.begin("root.d", ["a", "b", "c"], [10, 20, 30].into_iter());
+        for cells in [[Some(&one); 3], [Some(&one); 3], [Some(&one), Some(&one), None]] {
+            writer.values(cells.into_iter());
+        }
+        drop(writer);
+        let mut cells = Vec::new();
+        let batch = batches.iter().next().unwrap();
+        let _ = Template::default().render(&batch, &[0, 2], 4, b',', &mut Vec::new(), |cell, _| {
+            cells.push(cell);
+            ControlFlow::Continue(())
+        });
+        assert_eq!(cells, [5, 6]);
+    }
+}

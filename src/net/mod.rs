@@ -1,0 +1,30 @@
+//! Connections, as both sources and sinks make them.
+
+mod mqtt;
+mod secret_url;
+mod tls;
+
+use std::error::Error;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+pub use mqtt::{Broker, Connection, Dialer, MAX_PACKET_LEN, MqttError, Qos};
+pub use secret_url::SecretUrl;
+pub use tls::TlsSettings;
+
+/// Waits that double from 50 ms to 2.5 s. Jitter makes each up to twice as long.
+pub fn backoff() -> ExponentialBackoff {
+    let (min, max) = (Duration::from_millis(50), Duration::from_millis(2500));
+    ExponentialBuilder::new()
+        .with_min_delay(min)
+        .with_max_delay(max)
+        .with_jitter()
+        .without_max_times()
+        .build()
+}
+
+/// The innermost cause, which is the one that tells an operator what to do.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    anyhow::Chain::new(error).next_back().unwrap_or(error).to_string()
+}

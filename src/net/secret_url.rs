@@ -1,0 +1,51 @@
+//! A URL whose login, path or query may hold a secret.
+
+use std::fmt;
+
+use serde::Deserialize;
+use url::Url;
+
+/// Prints only as scheme, host and port.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SecretUrl(Url);
+
+impl SecretUrl {
+    pub fn expose(&self) -> &Url {
+        &self.0
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.0.host_str().is_some_and(is_loopback)
+    }
+}
+
+pub(super) fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
+}
+
+impl TryFrom<String> for SecretUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match Url::parse(text.trim()) {
+            Ok(url) if url.has_host() => Ok(Self(url)),
+            Ok(_) => Err("expected a URL such as scheme://host:port".into()),
+            Err(cause) => Err(format!("expected a URL such as scheme://host:port ({cause})")),
+        }
+    }
+}
+
+impl fmt::Display for SecretUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.0.scheme(), self.0.host_str().unwrap_or_default())?;
+        self.0.port().map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+impl fmt::Debug for SecretUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,199 @@
+//! A bounded queue of rendered points, filled by the dispatcher and emptied by one sender.
+//!
+//! A point stays here until it is settled, also while it is being sent. So the queue's first point
+//! is where a restart must begin.
+
+use std::collections::VecDeque;
+use std::ops::ControlFlow;
+use std::time::{Instant, SystemTime};
+
+use crate::config::QueueSettings;
+use crate::model::{Batch, Template};
+use crate::sink::Message;
+use crate::store::Position;
+
+/// With this, `queue_size` bounds bytes as well as points.
+const BYTES_PER_POINT: usize = 256;
+/// An empty queue keeps this much memory for its next points.
+const KEPT_BYTES: usize = 1024;
+
+/// Consecutive points from one batch.
+#[derive(Debug, Clone, Copy)]
+struct Run {
+    /// With the cell left at zero.
+    batch: Position,
+    points: usize,
+    received: SystemTime,
+    queued: Instant,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Point {
+    cell: u32,
+    len: u32,
+}
+
+/// The first point in a queue.
+#[derive(Debug, Clone, Copy)]
+pub struct Oldest {
+    pub position: Position,
+    /// When its source read it.
+    pub received: SystemTime,
+    pub queued: Instant,
+}
+
+/// The part of a batch that a queue is offered.
+pub struct Offer<'a> {
+    pub batch: &'a Batch<'a>,
+    pub columns: &'a [u32],
+    pub from: Position,
+    pub received: SystemTime,
+    pub now: Instant,
+}
+
+#[derive(Debug)]
+pub struct Queue {
+    settings: QueueSettings,
+    /// Template objects, each followed by a comma. Those before `text_start` are settled.
+    text: Vec<u8>,
+    text_start: usize,
+    points: VecDeque<Point>,
+    runs: VecDeque<Run>,
+    /// A send of the first points is under way.
+    sending: bool,
+    /// Frames before this offset have been dropped from the journal.
+    floor: u64,
+    /// The dispatcher found the queue full, and has not been told of room since.
+    awaited: bool,
+}
+
+impl Queue {
+    pub fn new(settings: QueueSettings) -> Self {
+        let (points, runs) = Default::default();
+        Self {
+            settings,
+            text: Vec::new(),
+            text_start: 0,
+            points,
+            runs,
+            sending: false,
+            floor: 0,
+            awaited: false,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.points.len()
+    }
+
+    fn bytes(&self) -> usize {
+        self.text.len() - self.text_start
+    }
+
+    fn max_bytes(&self) -> usize {
+        (self.settings.size * BYTES_PER_POINT).max(2 * self.settings.batch_bytes)
+    }
+
+    pub fn has_full_batch(&self) -> bool {
+        self.len() >= self.settings.batch_size || self.bytes() >= self.settings.batch_bytes
+    }
+
+    /// Takes points until it is full, and then returns the position of the first that it did not look at.
+    pub fn fill(&mut self, offer: &Offer<'_>, template: &mut Template) -> Option<Position> {
+        let (had, size, max_bytes) = (self.len(), self.settings.size, self.max_bytes());
+        let mut bytes = self.bytes();
+        let mut next = offer.from;
+        let mut flow = ControlFlow::Break(());
+        if had < size && bytes < max_bytes {
+            flow =
+                template.render(offer.batch, offer.columns, next.cell, b',', &mut self.text, |cell, len| {
+                    self.points.push_back(Point { cell, len: len as u32 });
+                    (bytes, next.cell) = (bytes + len, cell + 1);
+                    if self.points.len() < size && bytes < max_bytes {
+                        ControlFlow::Continue(())
+                    } else {
+                        ControlFlow::Break(())
+                    }
+                });
+        }
+        if self.len() > had {
+            let batch = Position { cell: 0, ..next };
+            self.runs.push_back(Run {
+                batch,
+                points: self.len() - had,
+                received: offer.received,
+                queued: offer.now,
+            });
+        }
+        self.awaited |= flow.is_break();
+        flow.is_break().then_some(next)
+    }
+
+    /// True once, when a queue that was found full is half empty.
+    pub fn take_room_signal(&mut self) -> bool {
+        let has_room = self.len() <= self.settings.size / 2 && self.bytes() <= self.max_bytes() / 2;
+        has_room && std::mem::take(&mut self.awaited)
+    }
+
+    pub fn oldest(&self) -> Option<Oldest> {
+        let (run, point) = self.runs.front().zip(self.points.front())?;
+        Some(Oldest {
+            position: Position { cell: point.cell, ..run.batch },
+            received: run.received,
+            queued: run.queued,
+        })
+    }
+
+    /// Copies the first points into a message: at least one, and then as many as the limits allow.
+    pub fn begin_send(&mut self, max_points: usize, max_len: usize) -> Option<Message> {
+        let max_len = max_len.min(self.settings.batch_bytes);
+        let (mut lens, mut bytes) = (Vec::with_capacity(max_points.min(self.len())), 0);
+        for point in self.points.iter().take(max_points) {
+            // The opening bracket is one byte more.
+            if bytes > 0 && bytes + point.len as usize >= max_len {
+                break;
+            }
+            lens.push(point.len);
+            bytes += point.len as usize;
+        }
+        let objects =
+            self.text.get(self.text_start..self.text_start + bytes).filter(|objects| !objects.is_empty())?;
+        self.sending = true;
+        Some(Message::new(objects, lens))
+    }
+
+    /// Ends a send, which settled this many points. Returns how many others were dropped meanwhile.
+    pub fn end_send(&mut self, settled: usize) -> usize {
+        self.sending = false;
+        self.pop(settled);
+        self.drop_before(self.floor)
+    }
+
+    /// Drops the points of earlier frames, and returns how many. During a send that is put off.
+    pub fn drop_before(&mut self, floor: u64) -> usize {
+        self.floor = floor;
+        let doomed = self.runs.iter().take_while(|run| !self.sending && run.batch.frame < floor);
+        let count = doomed.map(|run| run.points).sum();
+        self.pop(count);
+        count
+    }
+
+    fn pop(&mut self, count: usize) {
+        let mut left = count.min(self.len());
+        self.text_start += self.points.drain(..left).map(|point| point.len as usize).sum::<usize>();
+        while let Some(run) = self.runs.pop_front_if(|run| run.points <= left) {
+            left -= run.points;
+        }
+        if let Some(run) = self.runs.front_mut() {
+            run.points -= left;
+        }
+        if self.text_start >= self.bytes() {
+            self.text.drain(..std::mem::take(&mut self.text_start));
+        }
+        if self.points.is_empty() && !self.awaited {
+            self.text.shrink_to(KEPT_BYTES);
+            self.points.shrink_to(KEPT_BYTES / size_of::<Point>());
+            self.runs.shrink_to(KEPT_BYTES / size_of::<Run>());
+        }
+    }
+}

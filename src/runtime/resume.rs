@@ -1,0 +1,91 @@
+//! Fits the saved progress to the triggers and sinks that are configured now.
+
+use std::collections::BTreeMap;
+
+use tracing::{info, warn};
+
+use crate::config::Trigger;
+use crate::store::{Position, Progress, RouteName, Span};
+
+/// The journal's first and last offsets.
+#[derive(Debug, Clone, Copy)]
+pub struct Extent {
+    pub floor: u64,
+    pub head: u64,
+}
+
+/// An offset that the journal once reached. A torn tail must not make it hand out earlier ones again.
+pub fn known_end(saved: &BTreeMap<RouteName, Progress>) -> u64 {
+    let positions =
+        saved.values().flat_map(|progress| progress.earlier_queues.iter().flatten().chain(&progress.queues));
+    let frames =
+        positions.map(|position| position.frame + u64::from(*position != Position::at_frame(position.frame)));
+    let spans =
+        saved.values().flat_map(|progress| &progress.spans).map(|span| span.until.unwrap_or(span.from));
+    frames.chain(spans).max().unwrap_or(0)
+}
+
+/// A new route starts at the head. A changed path applies from the head, and the backlog keeps the old one.
+pub fn configured(name: &RouteName, saved: Option<Progress>, trigger: &Trigger, journal: Extent) -> Progress {
+    let mut progress = saved.unwrap_or_default();
+    let was_orphan = progress.spans.last().is_some_and(|span| span.until.is_some());
+    if !progress.spans.last().is_some_and(|span| span.until.is_none() && span.selector == trigger.selector) {
+        if !progress.spans.is_empty() {
+            info!(
+                trigger = name.trigger,
+                sink = name.sink,
+                "the trigger takes its new path and sources from here on"
+            );
+        }
+        close_span(&mut progress, journal.head);
+        progress.spans.push(Span { from: journal.head, until: None, selector: trigger.selector.clone() });
+    }
+    if progress.queues.len() != trigger.queues.number {
+        let slowest = progress.queues.iter().copied().min().unwrap_or(Position::at_frame(journal.head));
+        let earlier = std::mem::replace(&mut progress.queues, vec![slowest; trigger.queues.number]);
+        progress.earlier_queues.extend(Some(earlier).filter(|earlier| !earlier.is_empty()));
+    }
+    if was_orphan && progress.queues.iter().any(|position| position.frame < journal.floor) {
+        warn!(
+            trigger = name.trigger,
+            sink = name.sink,
+            "part of this backlog left the journal while it was not configured"
+        );
+        progress
+            .queues
+            .iter_mut()
+            .for_each(|position| *position = Position::at_frame(journal.floor).max(*position));
+    }
+    progress
+}
+
+/// For a route that is no longer configured. Its backlog holds no frame in the journal, but is
+/// remembered while the frames last, in case the name comes back.
+pub fn orphaned(name: &RouteName, mut progress: Progress, journal: Extent) -> Option<Progress> {
+    close_span(&mut progress, journal.head);
+    let until = progress.spans.last()?.until?;
+    let slowest = progress.queues.iter().min()?.frame;
+    if slowest >= until {
+        return None;
+    } else if until <= journal.floor {
+        warn!(
+            trigger = name.trigger,
+            sink = name.sink,
+            "the backlog of a removed trigger or sink has left the journal"
+        );
+        return None;
+    }
+    warn!(
+        trigger = name.trigger,
+        sink = name.sink,
+        journal_bytes = until - slowest,
+        "a trigger or sink with a backlog is no longer configured; restore its name to have that delivered"
+    );
+    Some(progress)
+}
+
+fn close_span(progress: &mut Progress, head: u64) {
+    if let Some(span) = progress.spans.last_mut() {
+        span.until.get_or_insert(head);
+    }
+}

@@ -1,0 +1,163 @@
+//! Empties one lane into its sink, with one message in flight.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use backon::ExponentialBackoff;
+use prometheus::IntGauge;
+use tokio::sync::watch;
+use tokio::time::{sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tracing::error;
+
+use super::queue::Oldest;
+use super::route::Lane;
+use super::target::Target;
+use crate::net;
+use crate::sink::{Failure, Message};
+use crate::store::{DeadLetter, DeadLetters, Origin};
+
+/// How far a stop has come. It only moves forward.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Running,
+    /// The sources have ended, so batches do not linger.
+    Flushing,
+    /// A failed send is not tried again.
+    Draining,
+    /// No send begins.
+    Closing,
+}
+
+/// `stop_if_exception`, shared by all senders of a trigger.
+#[derive(Clone)]
+pub struct Halt {
+    pub on_failure: bool,
+    pub halted: CancellationToken,
+    pub gauge: IntGauge,
+}
+
+pub struct Sender {
+    pub lane: Arc<Lane>,
+    pub target: Arc<Target>,
+    pub dead_letters: DeadLetters,
+    pub halt: Halt,
+    pub phase: watch::Receiver<Phase>,
+}
+
+impl Sender {
+    pub async fn run(mut self) {
+        let batch_size = self.lane.route.settings.batch_size;
+        // Halved by each refusal, until the point that is refused is alone.
+        let mut limit = batch_size;
+        let mut backoff: Option<ExponentialBackoff> = None;
+        while let Some((message, oldest)) = self.next_message(limit).await {
+            let points = message.points();
+            let outcome = match self.target.sink.send(&message).await {
+                Ok(()) => {
+                    self.lane.route.metrics.delivered.inc_by(points as u64);
+                    self.target.accepted(oldest.received);
+                    limit = batch_size.min(2 * limit);
+                    Ok(points)
+                }
+                Err(failure) if self.halt.on_failure => Err(failure),
+                Err(Failure::Refused { .. }) if points > 1 => {
+                    limit = points / 2;
+                    Ok(0)
+                }
+                Err(Failure::Refused { cause, detail }) => {
+                    self.dead_letter(&message, cause, &detail).await.map(|()| points)
+                }
+                Err(failure) => Err(failure),
+            };
+            let settled = *outcome.as_ref().unwrap_or(&0);
+            self.lane.route.metrics.retried.inc_by((points - settled) as u64);
+            self.lane.release(|queue| queue.end_send(settled));
+            match outcome {
+                Ok(0) => {}
+                Ok(_) => backoff.take().into_iter().for_each(|_| self.target.lane_recovered()),
+                Err(failure) => {
+                    self.target.lane_failed(&failure, backoff.is_none());
+                    let wait = backoff.get_or_insert_with(net::backoff).next().unwrap_or_default();
+                    if !self.wait_to_retry(&failure, wait).await {
+                        break;
+                    }
+                }
+            }
+        }
+        self.lane.given_up.store(true, Relaxed);
+    }
+
+    /// Waits for a full batch, or until the oldest point has lingered. `None` ends the sender.
+    async fn next_message(&mut self, limit: usize) -> Option<(Message, Oldest)> {
+        loop {
+            let phase = *self.phase.borrow_and_update();
+            if phase == Phase::Closing || self.halt.halted.is_cancelled() {
+                return None;
+            }
+            let due = {
+                let mut queue = self.lane.queue.lock();
+                let due =
+                    queue.oldest().map(|oldest| (oldest, oldest.queued + self.lane.route.settings.linger));
+                match due {
+                    Some((oldest, due))
+                        if queue.has_full_batch()
+                            || phase > Phase::Running
+                            || due <= std::time::Instant::now() =>
+                    {
+                        return Some((queue.begin_send(limit, self.target.sink.max_message_len())?, oldest));
+                    }
+                    _ => due.map(|(_, due)| due),
+                }
+            };
+            tokio::select! {
+                () = self.lane.filled.notified() => {}
+                Some(()) = async { sleep_until(due?.into()).await; Some(()) } => {}
+                changed = self.phase.changed() => changed.ok()?,
+            }
+        }
+    }
+
+    async fn dead_letter(&self, message: &Message, cause: String, detail: &str) -> Result<(), Failure> {
+        let hold = |why: &str| Failure::Hold { cause: format!("{cause}, and {why}") };
+        if !self.target.may_dead_letter() {
+            return Err(hold("it has refused dead_letters.max_in_a_row points and accepted none"));
+        }
+        let name = &self.lane.route.name;
+        let letter = DeadLetter {
+            origin: Origin::Route { trigger: name.trigger.clone(), sink: name.sink.clone() },
+            reason: if detail.is_empty() { cause.clone() } else { format!("{cause}: {detail}") },
+            payload: message.body(),
+        };
+        let ids = self.dead_letters.add(vec![letter]).await.map_err(|cause| hold(&format!("{cause:#}")))?;
+        let id =
+            ids.into_iter().flatten().next().ok_or_else(|| hold("the dead letters are at their max_size"))?;
+        self.lane.route.metrics.dead_lettered.inc();
+        self.target.dead_lettered(&name.trigger, id, &cause);
+        Ok(())
+    }
+
+    /// Returns whether to try again.
+    async fn wait_to_retry(&mut self, failure: &Failure, wait: Duration) -> bool {
+        if self.halt.on_failure {
+            if !self.halt.halted.is_cancelled() {
+                let (name, cause) = (&self.lane.route.name, failure.cause());
+                error!(
+                    trigger = name.trigger,
+                    sink = name.sink,
+                    cause,
+                    "halted by stop_if_exception; it keeps its place, and a restart goes on from there"
+                );
+            }
+            self.halt.halted.cancel();
+            self.halt.gauge.set(1);
+            return false;
+        }
+        let asked = if let Failure::Retry { after, .. } = failure { *after } else { None };
+        tokio::select! {
+            () = sleep(wait.max(asked.unwrap_or_default())) => true,
+            _ = self.phase.wait_for(|phase| *phase >= Phase::Draining) => false,
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Kinds of value that the settings of several parts share.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::{self, DeserializeOwned, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
+
+/// Longer than anything a setting needs, and short enough to add to any clock.
+const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
+
+/// A setting that is well-formed but cannot work.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{key}: {problem}")]
+pub struct Invalid {
+    pub key: String,
+    pub problem: String,
+}
+
+impl Invalid {
+    pub fn new(key: &str, problem: impl fmt::Display) -> Self {
+        Self { key: key.into(), problem: problem.to_string() }
+    }
+
+    /// Places the key under its table.
+    pub fn under(self, table: &str) -> Self {
+        Self { key: format!("{table}.{}", self.key).trim_end_matches('.').into(), ..self }
+    }
+}
+
+/// Reads one of an enum's lower-case names in any letter case.
+pub fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+    T::deserialize(String::deserialize(deserializer)?.to_lowercase().into_deserializer())
+}
+
+/// [`any_case`] for a setting that may be left out.
+pub fn some_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    any_case(deserializer).map(Some)
+}
+
+/// Reads a list, or one text of comma-separated items, as an environment variable has to give it.
+pub fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    struct Items;
+    impl<'de> de::Visitor<'de> for Items {
+        type Value = Vec<String>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of texts")
+        }
+
+        fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+            Ok(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect())
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+            Vec::deserialize(de::value::SeqAccessDeserializer::new(items))
+        }
+    }
+    deserializer
+        .deserialize_any(Items)?
+        .into_iter()
+        .map(|item| T::deserialize(item.into_deserializer()))
+        .collect()
+}
+
+/// A whole number from 1 to `MAX`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Count<const MAX: usize>(pub usize);
+
+impl<const MAX: usize> Count<MAX> {
+    /// Takes no argument, so that `#[serde(default = "…")]` can name it.
+    pub fn of<const NUMBER: usize>() -> Self {
+        Self(NUMBER)
+    }
+}
+
+impl<const MAX: usize> TryFrom<String> for Count<MAX> {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let number = text.trim().parse().ok().filter(|number| (1..=MAX).contains(number));
+        number.map(Self).ok_or_else(|| format!("expected a whole number from 1 to {MAX}"))
+    }
+}
+
+/// A duration with its unit, such as `5ms` or `24h`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Period(pub Duration);
+
+impl Period {
+    pub const fn millis(millis: u64) -> Self {
+        Self(Duration::from_millis(millis))
+    }
+
+    pub fn seconds<const SECONDS: u64>() -> Self {
+        Self(Duration::from_secs(SECONDS))
+    }
+
+    pub fn positive(self, key: &str) -> Result<Duration, Invalid> {
+        Some(self.0)
+            .filter(|duration| !duration.is_zero())
+            .ok_or_else(|| Invalid::new(key, "must be above zero"))
+    }
+}
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match humantime::parse_duration(text.trim()) {
+            Ok(duration) if duration <= MAX_DURATION => Ok(Self(duration)),
+            Ok(_) => Err("a duration is at most 100 years".into()),
+            Err(cause) => Err(format!("expected a duration such as \"5ms\" or \"24h\": {cause}")),
+        }
+    }
+}
+
+/// A number of bytes, such as `512KiB` or `10GB`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub u64);
+
+impl Size {
+    pub fn bytes<const BYTES: u64>() -> Self {
+        Self(BYTES)
+    }
+
+    pub fn within(self, key: &str, min: u64, max: u64) -> Result<u64, Invalid> {
+        let [low, high] = [min, max].map(bytesize::ByteSize);
+        let size = Some(self.0).filter(|size| (min..=max).contains(size));
+        size.ok_or_else(|| Invalid::new(key, format!("must be from {low} to {high}")))
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let size = text.trim().parse::<bytesize::ByteSize>();
+        size.map(|size| Self(size.0.min(i64::MAX as u64 / 2)))
+            .map_err(|_| "expected a size such as \"512KiB\" or \"10GiB\"")
+    }
+}
+
+thread_local! {
+    /// serde passes no context to a value, so the folder of the file being read waits here.
+    static BASE: RefCell<PathBuf> = RefCell::default();
+}
+
+/// A path that, if written relative, starts at the configuration file.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct FilePath(PathBuf);
+
+impl FilePath {
+    /// Applies to the paths that this thread reads from now on.
+    pub fn start_at(folder: &Path) {
+        BASE.set(folder.into());
+    }
+
+    /// The file's text, less any byte order mark.
+    pub fn read_text(&self) -> Result<String, String> {
+        let text = std::fs::read_to_string(&self.0)
+            .map_err(|cause| format!("cannot read {}: {cause}", self.display()))?;
+        Ok(text.trim_start_matches('\u{feff}').into())
+    }
+}
+
+impl TryFrom<String> for FilePath {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.is_empty() {
+            return Err("the path is empty");
+        }
+        Ok(Self(BASE.with_borrow(|base| base.join(text))))
+    }
+}
+
+impl Deref for FilePath {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}

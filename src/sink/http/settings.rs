@@ -1,0 +1,85 @@
+//! The `http` sink's settings.
+
+use std::collections::BTreeMap;
+
+use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+
+use crate::net::{SecretUrl, TlsSettings};
+use crate::setting::{Count, Invalid, Period};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    pub(super) endpoint: SecretUrl,
+    #[serde(default)]
+    headers: BTreeMap<String, SecretString>,
+    pub(super) username: Option<String>,
+    pub(super) password: Option<SecretString>,
+    pub(super) bearer_token: Option<SecretString>,
+    #[serde(default)]
+    pub(super) tls: TlsSettings,
+    #[serde(default = "Period::seconds::<30>")]
+    pub(super) timeout: Period,
+    #[serde(default = "Period::seconds::<5>")]
+    pub(super) connect_timeout: Period,
+    pub(super) pool_size: Option<Count<10_000>>,
+}
+
+impl Settings {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        let url = self.endpoint.expose();
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(Invalid::new("endpoint", "must start with http:// or https://"));
+        }
+        self.tls.check_scheme(url.scheme() == "https", "https")?;
+        self.timeout.positive("timeout")?;
+        self.connect_timeout.positive("connect_timeout")?;
+        if self.password.is_some() && self.username.is_none() {
+            return Err(Invalid::new("password", "needs a username"));
+        }
+        if let Some(token) = &self.bearer_token {
+            header_value("bearer_token", token)?;
+        }
+        let has_header = self.headers()?.contains_key(header::AUTHORIZATION);
+        let logins =
+            [self.username.is_some(), self.bearer_token.is_some(), has_header, !url.username().is_empty()];
+        if logins.into_iter().filter(|given| *given).count() > 1 {
+            return Err(Invalid::new(
+                "",
+                "give one login: username, bearer_token, an Authorization header, or one in the URL",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn headers(&self) -> Result<HeaderMap, Invalid> {
+        let json = HeaderValue::from_static("application/json");
+        let agent = HeaderValue::from_static(concat!("afterwrite/", env!("CARGO_PKG_VERSION")));
+        let mut headers = HeaderMap::from_iter([
+            (header::CONTENT_TYPE, json.clone()),
+            (header::ACCEPT, json),
+            (header::USER_AGENT, agent),
+        ]);
+        for (name, value) in &self.headers {
+            let key = format!("headers.{name}");
+            let name =
+                HeaderName::try_from(name).map_err(|_| Invalid::new(&key, "is not a valid header name"))?;
+            if [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].contains(&name) {
+                return Err(Invalid::new(&key, "follows from each message and cannot be set"));
+            }
+            headers
+                .try_insert(name, header_value(&key, value)?)
+                .map_err(|cause| Invalid::new(&key, cause))?;
+        }
+        Ok(headers)
+    }
+}
+
+fn header_value(key: &str, text: &SecretString) -> Result<HeaderValue, Invalid> {
+    let value = HeaderValue::try_from(text.expose_secret());
+    let mut value = value.map_err(|_| Invalid::new(key, "cannot hold line breaks or control characters"))?;
+    value.set_sensitive(true);
+    Ok(value)
+}

@@ -1,0 +1,32 @@
+//! One batch of points, ready to send.
+
+use bytes::Bytes;
+
+#[derive(Debug, Clone)]
+pub struct Message {
+    body: Bytes,
+    /// Each object's length, with the comma or bracket after it.
+    lens: Vec<u32>,
+}
+
+impl Message {
+    /// `objects` are one or more template objects, each followed by a comma that `lens` counts.
+    pub fn new(objects: &[u8], lens: Vec<u32>) -> Self {
+        let unseparated = objects.strip_suffix(b",").unwrap_or(objects);
+        Self { body: [b"[", unseparated, b"]"].concat().into(), lens }
+    }
+
+    /// The JSON array.
+    pub fn body(&self) -> Bytes {
+        self.body.clone()
+    }
+
+    pub fn points(&self) -> usize {
+        self.lens.len()
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = self.body.get(1..).unwrap_or_default();
+        self.lens.iter().filter_map(move |len| Some(rest.split_off(..*len as usize)?.split_last()?.1))
+    }
+}

@@ -1,0 +1,82 @@
+//! The `mqtt` sink's settings.
+
+use secrecy::SecretString;
+use serde::{Deserialize, Deserializer, de};
+
+use super::topic::Topic;
+use crate::net::{Broker, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
+use crate::setting::{self, Count, Invalid, Period, Size};
+
+/// Leaves room in a packet for the longest topic.
+const MAX_MESSAGE_SIZE: u64 = (MAX_PACKET_LEN - (1 << 20)) as u64;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    url: Option<SecretUrl>,
+    host: Option<String>,
+    port: Option<Count<65_535>>,
+    username: Option<String>,
+    password: Option<SecretString>,
+    #[serde(default)]
+    tls: TlsSettings,
+    pub(super) topic: Topic,
+    #[serde(default = "exactly_once", deserialize_with = "setting::any_case")]
+    pub(super) qos: Qos,
+    #[serde(default)]
+    pub(super) retain: bool,
+    pub(super) pool_size: Option<Count<1000>>,
+    #[serde(default = "ten_millis", deserialize_with = "millis_or_period")]
+    pub(super) reconnect_delay: Period,
+    #[serde(default = "Count::of::<3>")]
+    pub(super) connect_attempts_max: Count<1000>,
+    #[serde(default = "Period::seconds::<30>")]
+    pub(super) timeout: Period,
+    #[serde(default = "Size::bytes::<MAX_MESSAGE_SIZE>")]
+    pub(super) max_message_size: Size,
+}
+
+fn exactly_once() -> Qos {
+    Qos::Two
+}
+
+fn ten_millis() -> Period {
+    Period::millis(10)
+}
+
+/// ForwardTrigger gives this one as a bare number of milliseconds.
+fn millis_or_period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Period, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let millis = text.trim().parse::<u32>().map(|millis| Period::millis(millis.into()));
+    millis.or_else(|_| Period::try_from(text)).map_err(de::Error::custom)
+}
+
+impl Settings {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        self.timeout.positive("timeout")?;
+        self.max_message_size.within("max_message_size", 128, MAX_MESSAGE_SIZE)?;
+        self.broker().map(drop)
+    }
+
+    pub fn broker(&self) -> Result<Broker, Invalid> {
+        let url = match (&self.url, &self.host, self.port) {
+            (Some(url), None, None) => url.clone(),
+            (None, Some(host), port) => {
+                let host = host
+                    .parse::<std::net::Ipv6Addr>()
+                    .map_or_else(|_| host.clone(), |address| format!("[{address}]"));
+                let host = url::Host::parse(&host)
+                    .map_err(|_| Invalid::new("host", "expected a bare host name or address"))?;
+                let url = format!("mqtt://{host}:{}", port.map_or(1883, |port| port.0));
+                SecretUrl::try_from(url).map_err(|problem| Invalid::new("host", problem))?
+            }
+            _ => return Err(Invalid::new("", "name the broker either by `url`, or by `host` and `port`")),
+        };
+        Broker::new(&url, self.username.as_deref(), self.password.as_ref(), &self.tls)
+    }
+
+    /// Whether a subscriber with this filter could receive what the sink publishes.
+    pub fn may_publish_to(&self, filter: &str) -> bool {
+        self.topic.may_match(filter)
+    }
+}

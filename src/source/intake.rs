@@ -1,0 +1,101 @@
+//! Gathers what a source reads into journal frames, less the columns that nothing needs.
+
+use std::time::SystemTime;
+
+use super::Selection;
+use crate::journal::{Draft, Journal, Marks, Receipt};
+use crate::metrics::SourceMetrics;
+use crate::model::{Batch, Batches, Precision};
+
+const FRAME_LEN: usize = 256 << 10;
+
+pub struct Intake {
+    pub source: String,
+    journal: Journal,
+    needed: Selection,
+    pub precision: Precision,
+    batches: Batches,
+    marks: Marks,
+    /// When the first of `batches` was taken.
+    received: SystemTime,
+}
+
+impl Intake {
+    /// How many frames a source may have on their way to the disk. It bounds memory.
+    pub const MAX_OPEN_RECEIPTS: usize = 8;
+
+    pub fn new(source: &str, journal: Journal, needed: Selection) -> Self {
+        Self {
+            source: source.into(),
+            journal,
+            needed,
+            precision: Precision::default(),
+            batches: Batches::default(),
+            marks: Marks::new(),
+            received: SystemTime::UNIX_EPOCH,
+        }
+    }
+
+    pub fn take(&mut self, batch: &Batch<'_>, metrics: &SourceMetrics) {
+        let needed = self.needed.columns(batch);
+        let (mut columns, mut points, mut kept) = (0, 0, 0);
+        let mut upcoming = needed.iter().peekable();
+        for column in batch.columns() {
+            points += column.points() as u64;
+            kept += upcoming.next_if_eq(&&columns).map_or(0, |_| column.points() as u64);
+            columns += 1;
+        }
+        metrics.points_in.inc_by(points);
+        metrics.journalled.inc_by(kept);
+        metrics.unmatched.inc_by(points - kept);
+        if kept == 0 {
+            return;
+        }
+        if self.batches.is_empty() {
+            self.received = SystemTime::now();
+        }
+        if needed.len() == columns as usize {
+            return self.batches.push(batch);
+        }
+        let chosen = (0..).zip(batch.columns()).filter(|(index, _)| needed.binary_search(index).is_ok());
+        let names = chosen.clone().map(|(_, column)| column.name());
+        let mut writer = self.batches.begin(batch.device(), names, batch.times());
+        chosen.for_each(|(_, column)| writer.copy(&column));
+    }
+
+    /// Records where the source would resume once all that was taken so far is in the journal.
+    pub fn mark(&mut self, key: &str, value: Vec<u8>) {
+        self.marks.insert(format!("{}\0{key}", self.source), value);
+    }
+
+    /// This source's marks among all that the journal holds, by the keys given to [`Self::mark`].
+    pub fn own_marks<'a>(&self, all: &'a Marks) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
+        let prefix = format!("{}\0", self.source);
+        all.iter().filter_map(move |(key, value)| Some((key.strip_prefix(&prefix)?, value.as_slice())))
+    }
+
+    pub fn has_points(&self) -> bool {
+        !self.batches.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.batches.as_bytes().len() >= FRAME_LEN
+    }
+
+    /// Appends the points and marks as one frame, if there are any.
+    pub fn submit(&mut self) -> Option<Receipt> {
+        if self.batches.is_empty() && self.marks.is_empty() {
+            return None;
+        }
+        let received = if self.has_points() { self.received } else { SystemTime::now() };
+        let draft = Draft::new(
+            &self.source,
+            self.precision,
+            received,
+            std::mem::take(&mut self.marks),
+            &self.batches,
+        );
+        self.batches.clear();
+        Some(self.journal.append(draft))
+    }
+}

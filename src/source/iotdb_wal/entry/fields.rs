@@ -1,0 +1,133 @@
+//! The primitives that entries are made of.
+
+use std::borrow::Cow;
+use std::ops::{Deref, DerefMut};
+
+use super::{Fault, MAX_ENTRY_LEN};
+use crate::model::{DataType, Reader};
+
+/// Far above any real path, and low enough that a damaged length is noticed at once.
+const MAX_NAME_LEN: usize = 1 << 20;
+const OBJECT: u8 = 12;
+
+pub struct Fields<'a>(Reader<'a>);
+
+impl<'a> Deref for Fields<'a> {
+    type Target = Reader<'a>;
+
+    fn deref(&self) -> &Reader<'a> {
+        &self.0
+    }
+}
+
+impl DerefMut for Fields<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+pub(super) struct Schema<'a> {
+    pub name: Cow<'a, str>,
+    pub type_code: u8,
+}
+
+/// An object's value is its size and path, which travel as a blob.
+pub(super) fn data_type(code: u8) -> Result<DataType, Fault> {
+    match code {
+        OBJECT => Some(DataType::Blob),
+        0..OBJECT => DataType::from_code(code),
+        _ => None,
+    }
+    .ok_or_else(|| Fault::unknown("data type", code))
+}
+
+fn within(number: i64, limit: usize) -> Result<usize, Fault> {
+    let checked = usize::try_from(number).ok().filter(|number| *number <= limit);
+    checked.ok_or_else(|| Fault::Invalid(format!("a count or length of {number} is outside 0 to {limit}")))
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self(Reader::new(bytes))
+    }
+
+    pub fn bool(&mut self) -> Result<bool, Fault> {
+        match self.u8()? {
+            byte @ (0 | 1) => Ok(byte == 1),
+            byte => Err(Fault::Invalid(format!("a flag is {byte}, not 0 or 1"))),
+        }
+    }
+
+    pub fn count(&mut self) -> Result<usize, Fault> {
+        within(self.i32()?.into(), MAX_ENTRY_LEN)
+    }
+
+    /// A string with a fixed-size length. Null reads as empty.
+    pub fn name(&mut self) -> Result<Cow<'a, str>, Fault> {
+        let len = self.i32()?;
+        Ok(self.text(len.into())?.unwrap_or_default())
+    }
+
+    pub(super) fn value(&mut self, data_type: DataType) -> Result<&'a [u8], Fault> {
+        let len = match data_type.width() {
+            Some(width) => width,
+            None => self.count()?,
+        };
+        Ok(self.take(len)?)
+    }
+
+    pub(super) fn schema(&mut self) -> Result<Schema<'a>, Fault> {
+        let name = self.name()?;
+        let [type_code, _encoding, _compressor] = self.array()?;
+        for _ in 0..self.count()? {
+            let (_key, _value) = (self.name()?, self.name()?);
+        }
+        Ok(Schema { name, type_code })
+    }
+
+    /// Reads `count` items. The list grows with what was read, not with what the count claims.
+    pub(super) fn list<T>(
+        &mut self,
+        count: usize,
+        mut item: impl FnMut(&mut Self) -> Result<T, Fault>,
+    ) -> Result<Vec<T>, Fault> {
+        (0..count).map(|_| item(self)).collect()
+    }
+
+    pub(super) fn var_count(&mut self) -> Result<usize, Fault> {
+        within(self.signed_var()?, MAX_ENTRY_LEN)
+    }
+
+    pub(super) fn var_text(&mut self) -> Result<Option<String>, Fault> {
+        let len = self.signed_var()?;
+        Ok(self.text(len)?.map(Cow::into_owned))
+    }
+
+    pub(super) fn device_id(&mut self) -> Result<Vec<Option<String>>, Fault> {
+        let segments = within(self.unsigned_var()?, MAX_NAME_LEN)?;
+        self.list(segments, Self::var_text)
+    }
+
+    fn text(&mut self, len: i64) -> Result<Option<Cow<'a, str>>, Fault> {
+        if len == -1 {
+            return Ok(None);
+        }
+        Ok(Some(String::from_utf8_lossy(self.take(within(len, MAX_NAME_LEN)?)?)))
+    }
+
+    fn unsigned_var(&mut self) -> Result<i64, Fault> {
+        let mut number = 0;
+        for shift in (0..35).step_by(7) {
+            let byte = self.u8()?;
+            number |= i64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(Fault::Invalid("a variable-length number has more than 5 bytes".into()))
+    }
+
+    fn signed_var(&mut self) -> Result<i64, Fault> {
+        self.unsigned_var().map(|zigzag| (zigzag >> 1) ^ -(zigzag & 1))
+    }
+}

@@ -1,0 +1,107 @@
+//! Decodes one WAL entry. Pure: bytes in, batches out.
+//!
+//! Entries have no length and no checksum, so each kind is walked to its end, even those that yield
+//! nothing, and every count is checked before it is used.
+
+mod delete;
+mod fields;
+mod row;
+mod snapshot;
+mod table;
+mod tablet;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use fields::Fields;
+
+use super::segments::Framing;
+use crate::model::{Batches, Delete, Short};
+
+/// Far above the 64 MiB to which IoTDB limits a request by default.
+pub const MAX_ENTRY_LEN: usize = 256 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Fault {
+    /// The bytes end before the entry does. More may come.
+    Short,
+    Invalid(String),
+}
+
+impl From<Short> for Fault {
+    fn from(_: Short) -> Self {
+        Self::Short
+    }
+}
+
+impl Fault {
+    fn unknown(what: &str, code: impl std::fmt::Display) -> Self {
+        Self::Invalid(format!("unknown {what} {code}, which is damage or comes from a newer IoTDB"))
+    }
+}
+
+/// Names the database of a memtable, which table-model entries leave out. `None` is "not known yet".
+pub type DatabaseOf<'a> = dyn FnMut(i64) -> Option<Arc<str>> + 'a;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    pub len: usize,
+    /// Under IoTConsensus, numbers the requests that this node accepted. Copies from a replica have none.
+    pub search_index: Option<i64>,
+    /// No further entry belongs to the same request.
+    pub ends_request: bool,
+    pub deletes: Vec<Delete>,
+}
+
+/// Decodes the entry at the start of `bytes`. After a fault, what was added to `out` is meaningless.
+pub fn decode(
+    bytes: &[u8],
+    framing: Framing,
+    database_of: &mut DatabaseOf<'_>,
+    out: &mut Batches,
+) -> Result<Entry, Fault> {
+    let mut fields = Fields::new(bytes);
+    let mut entry = Entry::default();
+    let entry_type = fields.u8()?;
+    if !matches!(entry_type, 3..=6 | 8..=12) {
+        return Err(Fault::unknown("entry type", entry_type));
+    }
+    let memtable = fields.i64()?;
+    if matches!(entry_type, 3 | 10) {
+        snapshot::skip(&mut fields, entry_type == 10)?;
+    } else {
+        let node_type = fields.i16()?;
+        let raw_index = fields.i64()?;
+        entry.search_index = (!matches!(raw_index, -1 | i64::MIN)).then_some(raw_index & i64::MAX);
+        entry.ends_request = raw_index < -1;
+        let mut database = || database_of(memtable).ok_or(Fault::Short);
+        match (entry_type, node_type) {
+            (4, 14) => row::read(&mut fields, 1, None, out)?,
+            (4, 2001) => row::read(&mut fields, 1, Some(&database()?), out)?,
+            (8, 15) => fields.count().and_then(|rows| row::read(&mut fields, rows, None, out))?,
+            (8, 2002) => {
+                fields.count().and_then(|rows| row::read(&mut fields, rows, Some(&database()?), out))?
+            }
+            (5, 13) => tablet::read(&mut fields, None, out)?,
+            (5, 2000) => tablet::read(&mut fields, Some(&database()?), out)?,
+            (6, 44) => entry.deletes = delete::of_paths(&mut fields)?,
+            (11, 2003) => entry.deletes = delete::of_tables(&mut fields, framing)?,
+            (9, 97) => entry.ends_request = true,
+            (12, 2004) => skip_object_piece(&mut fields)?,
+            _ => return Err(Fault::unknown(&format!("node type, for entry type {entry_type},"), node_type)),
+        }
+    }
+    entry.len = bytes.len() - fields.rest().len();
+    Ok(entry)
+}
+
+fn skip_object_piece(fields: &mut Fields<'_>) -> Result<(), Fault> {
+    let (_last, _offset) = (fields.bool()?, fields.i64()?);
+    // Nothing marks which form the path has, but a length starts with a zero byte and a count does not.
+    match fields.rest().first() {
+        Some(0) => drop(fields.name()?),
+        _ => drop(fields.device_id()?),
+    }
+    fields.count().map(drop)
+}

@@ -1,0 +1,73 @@
+//! Inserts of single rows.
+
+use std::borrow::Cow;
+use std::iter::once;
+
+use super::table::{self, Category};
+use super::{Fault, Fields, fields};
+use crate::model::{Batches, DataType, path};
+
+const TYPED_NULL: u8 = 0xfd;
+const NULL: u8 = 0xfe;
+
+struct Cell<'a> {
+    name: Cow<'a, str>,
+    value: Option<(DataType, &'a [u8])>,
+    category: Category,
+}
+
+/// Reads `count` rows, each into its own batch. Only table-model rows have a `database`.
+pub(super) fn read(
+    fields: &mut Fields<'_>,
+    count: usize,
+    database: Option<&str>,
+    out: &mut Batches,
+) -> Result<(), Fault> {
+    let mut cells = Vec::new();
+    for _ in 0..count {
+        let time = fields.i64()?;
+        let mut device = fields.name()?;
+        cells.clear();
+        for _ in 0..fields.count()? {
+            cells.push(Cell { name: fields.schema()?.name, value: None, category: Category::Field });
+        }
+        for cell in &mut cells {
+            cell.value = tagged_value(fields)?;
+        }
+        let _aligned = fields.bool()?;
+        if let Some(database) = database {
+            for cell in &mut cells {
+                cell.category = Category::read(fields)?;
+                cell.name = path::quote(&cell.name).into_owned().into();
+            }
+            let tags = cells.iter().filter(|cell| cell.category == Category::Tag);
+            device = table::device(database, &device, tags.map(|tag| Some(tag.value?.1))).into();
+        }
+        write(&device, time, &cells, out);
+    }
+    Ok(())
+}
+
+/// The tag decides the type, whatever the schema says.
+fn tagged_value<'a>(fields: &mut Fields<'a>) -> Result<Option<(DataType, &'a [u8])>, Fault> {
+    match fields.u8()? {
+        NULL => Ok(None),
+        TYPED_NULL => Ok(fields.u8().map(|_type| None)?),
+        code => {
+            let data_type = fields::data_type(code)?;
+            Ok(Some((data_type, fields.value(data_type)?)))
+        }
+    }
+}
+
+fn write(device: &str, time: i64, cells: &[Cell<'_>], out: &mut Batches) {
+    let forwarded = cells.iter().filter(|cell| cell.category == Category::Field);
+    let points = forwarded.filter_map(|cell| Some((&cell.name, cell.value?)));
+    let mut batch = out.begin(device, points.clone().map(|(name, _)| name), once(time));
+    for (_, (data_type, bytes)) in points {
+        match data_type.width() {
+            Some(_) => batch.fixed(data_type, once(false), bytes),
+            None => batch.varying(data_type, once(Some(bytes))),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Maps the table model to paths.
+
+use super::{Fault, Fields};
+use crate::model::path;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Category {
+    Tag,
+    Field,
+    /// Attributes and the time column.
+    NotForwarded,
+}
+
+impl Category {
+    pub fn read(fields: &mut Fields<'_>) -> Result<Self, Fault> {
+        match fields.u8()? {
+            0 => Ok(Self::Tag),
+            1 | 2 => Ok(Self::NotForwarded),
+            3 => Ok(Self::Field),
+            code => Err(Fault::unknown("column category", code)),
+        }
+    }
+}
+
+/// `root.<database>.<table>.<tags…>`. Trailing null tags are dropped, and an inner one is `null`.
+pub(super) fn device<'a>(
+    database: &str,
+    table: &str,
+    tags: impl Iterator<Item = Option<&'a [u8]>>,
+) -> String {
+    let mut device = format!("root.{}.{}", path::quote(database), path::quote(table));
+    let mut end = device.len();
+    for tag in tags {
+        device.push('.');
+        device.push_str(&path::quote(&String::from_utf8_lossy(tag.unwrap_or(b"null"))));
+        if tag.is_some() {
+            end = device.len();
+        }
+    }
+    device.truncate(end);
+    device
+}

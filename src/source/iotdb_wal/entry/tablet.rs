@@ -1,0 +1,110 @@
+//! Inserts of many rows, stored by column.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::table::{self, Category};
+use super::{Fault, Fields, fields};
+use crate::model::{BatchWriter, Batches, DataType, path};
+
+/// Larger tablets become several batches, so that frames and the work between checks stay small.
+const MAX_CELLS_PER_BATCH: usize = 1 << 16;
+
+struct Column<'a> {
+    name: Cow<'a, str>,
+    data_type: DataType,
+    category: Category,
+    nulls: &'a [u8],
+    /// The values if their width is fixed; otherwise they are in `varying`.
+    fixed: &'a [u8],
+    varying: Vec<&'a [u8]>,
+}
+
+impl Column<'_> {
+    fn is_null(&self, row: usize) -> bool {
+        self.nulls.get(row / 8).is_some_and(|byte| byte >> (row % 8) & 1 == 1)
+    }
+
+    fn bytes(&self, row: usize) -> Option<&[u8]> {
+        self.varying.get(row).copied().filter(|_| !self.is_null(row))
+    }
+
+    fn write(&self, rows: Range<usize>, batch: &mut BatchWriter<'_>) {
+        let Some(width) = self.data_type.width() else {
+            return batch.varying(self.data_type, rows.map(|row| self.bytes(row)));
+        };
+        let values = self.fixed.get(rows.start * width..rows.end * width).unwrap_or_default();
+        let rows = if self.nulls.is_empty() { 0..0 } else { rows };
+        batch.fixed(self.data_type, rows.map(|row| self.is_null(row)), values);
+    }
+}
+
+/// Only a table-model tablet has a `database`. It becomes one batch for each run of a device's rows.
+pub(super) fn read(fields: &mut Fields<'_>, database: Option<&str>, out: &mut Batches) -> Result<(), Fault> {
+    let device = fields.name()?;
+    let (times, mut columns) = read_columns(fields)?;
+    let _aligned = fields.bool()?;
+    let Some(database) = database else {
+        write(&device, times, 0..times.len(), &columns, out);
+        return Ok(());
+    };
+    for column in &mut columns {
+        column.category = Category::read(fields)?;
+        column.name = path::quote(&column.name).into_owned().into();
+    }
+    let tags: Vec<_> = columns.extract_if(.., |column| column.category == Category::Tag).collect();
+    columns.retain(|column| column.category == Category::Field);
+    let tags_of = |row| tags.iter().map(move |tag| tag.bytes(row));
+    let mut start = 0;
+    for end in 1..=times.len() {
+        if end == times.len() || !tags_of(end).eq(tags_of(start)) {
+            write(&table::device(database, &device, tags_of(start)), times, start..end, &columns, out);
+            start = end;
+        }
+    }
+    Ok(())
+}
+
+fn read_columns<'a>(fields: &mut Fields<'a>) -> Result<(&'a [[u8; 8]], Vec<Column<'a>>), Fault> {
+    let count = fields.count()?;
+    let mut columns = fields.list(count, |fields| {
+        let schema = fields.schema()?;
+        Ok(Column {
+            name: schema.name,
+            data_type: fields::data_type(schema.type_code)?,
+            category: Category::Field,
+            nulls: &[],
+            fixed: &[],
+            varying: Vec::new(),
+        })
+    })?;
+    let rows = fields.count()?;
+    let times = fields.take_items(rows, 8)?.as_chunks().0;
+    if fields.bool()? {
+        for column in &mut columns {
+            if fields.bool()? {
+                // Not rounded up: eight rows take two bytes.
+                column.nulls = fields.take(rows / 8 + 1)?;
+            }
+        }
+    }
+    for column in &mut columns {
+        match column.data_type.width() {
+            Some(width) => column.fixed = fields.take_items(rows, width)?,
+            None => column.varying = fields.list(rows, |fields| fields.value(column.data_type))?,
+        }
+    }
+    Ok((times, columns))
+}
+
+fn write(device: &str, times: &[[u8; 8]], rows: Range<usize>, columns: &[Column<'_>], out: &mut Batches) {
+    let step = (MAX_CELLS_PER_BATCH / columns.len().max(1)).max(1);
+    for start in rows.clone().step_by(step) {
+        let rows = start..rows.end.min(start + step);
+        let times = times.get(rows.clone()).unwrap_or_default().iter().map(|time| i64::from_be_bytes(*time));
+        let mut batch = out.begin(device, columns.iter().map(|column| &column.name), times);
+        for column in columns {
+            column.write(rows.clone(), &mut batch);
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Opens every WAL file on sight. IoTDB can close and delete a file within milliseconds, but an open
+//! file stays readable. Nothing here waits for the reader.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak, mpsc};
+use std::time::SystemTime;
+
+use notify::{RecommendedWatcher, RecursiveMode, Watcher};
+use parking_lot::Mutex;
+use prometheus::IntGauge;
+use tracing::{info, warn};
+
+use super::databases;
+
+/// A listing that races with a rename can miss the file, so a changed folder is listed until two agree.
+const MAX_LISTINGS: usize = 8;
+
+#[derive(Debug)]
+pub struct HeldFile {
+    pub version: u64,
+    /// The last search index that was logged before this file.
+    pub start_index: i64,
+    /// As first seen. IoTDB may rename the file.
+    pub path: PathBuf,
+    handle: Mutex<Option<Arc<File>>>,
+}
+
+impl HeldFile {
+    /// `None` once the file was deleted and let go, to stay under `max_held`.
+    pub fn handle(&self) -> Option<Arc<File>> {
+        self.handle.lock().clone()
+    }
+}
+
+#[derive(Debug)]
+pub enum Sighting {
+    /// A folder seen for the first time, or no longer as it was. Its files follow, even known ones.
+    Folder {
+        name: String,
+        born: Option<SystemTime>,
+    },
+    /// Versions ascend within a folder.
+    File(Arc<HeldFile>),
+    Checkpoint(File),
+    Gone,
+}
+
+/// What one scan saw of the node with this key.
+pub type Report = (String, Vec<Sighting>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Name {
+    Checkpoint(u64),
+    Wal { version: u64, start_index: i64 },
+}
+
+impl Name {
+    /// The status is left out, since it changes.
+    fn parse(name: &str) -> Option<Self> {
+        let name = name.strip_prefix('_')?;
+        if let Some(number) = name.strip_suffix(".checkpoint") {
+            return number.parse().ok().map(Self::Checkpoint);
+        }
+        let (version, rest) = name.strip_suffix(".wal")?.split_once('-')?;
+        let (start_index, status) = rest.rsplit_once('-')?;
+        status.parse::<u8>().ok()?;
+        Some(Self::Wal {
+            version: version.parse::<i64>().ok()?.unsigned_abs(),
+            start_index: start_index.parse().ok()?,
+        })
+    }
+}
+
+/// Files by name and inode.
+type Listing = BTreeMap<(Name, u64), PathBuf>;
+
+struct Folder {
+    key: String,
+    /// Inode and birth time.
+    identity: (u64, Option<SystemTime>),
+    known: BTreeSet<(Name, u64)>,
+    /// Held here too, so that its inode cannot be reused unnoticed.
+    newest: Option<Arc<HeldFile>>,
+}
+
+pub struct Holder {
+    roots: Vec<PathBuf>,
+    max_held: u64,
+    reports: mpsc::Sender<Report>,
+    up: IntGauge,
+    watcher: Option<RecommendedWatcher>,
+    watched_roots: BTreeMap<PathBuf, u64>,
+    folders: BTreeMap<PathBuf, Folder>,
+    held: Vec<Weak<HeldFile>>,
+    problem: Option<String>,
+}
+
+impl Holder {
+    pub fn new(
+        roots: Vec<PathBuf>,
+        max_held: u64,
+        watcher: Option<RecommendedWatcher>,
+        reports: mpsc::Sender<Report>,
+        up: IntGauge,
+    ) -> Self {
+        let (watched_roots, folders) = Default::default();
+        Self {
+            roots,
+            max_held,
+            reports,
+            up,
+            watcher,
+            watched_roots,
+            folders,
+            held: Vec::new(),
+            problem: None,
+        }
+    }
+
+    /// What kept the last scan from seeing everything.
+    pub fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
+    }
+
+    pub fn scan(&mut self) {
+        let mut problem = None;
+        let mut candidates: BTreeMap<_, _> =
+            self.folders.iter().map(|(path, known)| (path.clone(), known.key.clone())).collect();
+        for (number, root) in self.roots.clone().iter().enumerate() {
+            match self.node_folders(root) {
+                Ok(folders) => candidates.extend(folders.into_iter().map(|path| {
+                    let name = folder_name(&path);
+                    (path, if number == 0 { name } else { format!("{name}/{number}") })
+                })),
+                Err(cause) => problem = Some(format!("cannot read {}: {cause}", root.display())),
+            }
+        }
+        for (path, key) in candidates {
+            let mut sightings = Vec::new();
+            match self.scan_folder(&path, &key, &mut sightings) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                    sightings.extend(self.folders.remove(&path).map(|_| Sighting::Gone));
+                }
+                Err(cause) => problem = Some(format!("cannot read {}: {cause}", path.display())),
+                Ok(()) => {}
+            }
+            if !sightings.is_empty() {
+                let _reader_gone = self.reports.send((key, sightings));
+            }
+        }
+        self.release_over_cap();
+        self.up.set(problem.is_none().into());
+        match &problem {
+            _ if problem == self.problem => {}
+            Some(problem) => warn!("{problem}"),
+            None => info!("the WAL can be read now"),
+        }
+        self.problem = problem;
+    }
+
+    /// A root's subfolders, and the root itself if it is one node's folder.
+    fn node_folders(&mut self, root: &Path) -> io::Result<BTreeSet<PathBuf>> {
+        let inode = fs::metadata(root)?.ino();
+        if self.watched_roots.insert(root.into(), inode) != Some(inode) {
+            self.watch(root);
+        }
+        let mut folders = BTreeSet::new();
+        for entry in fs::read_dir(root)? {
+            let entry = entry?;
+            if entry.file_name().to_str().and_then(Name::parse).is_some() {
+                folders.insert(root.into());
+            } else if entry.file_name() != "lost+found" && entry.path().is_dir() {
+                folders.insert(entry.path());
+            }
+        }
+        Ok(folders)
+    }
+
+    fn scan_folder(&mut self, path: &Path, key: &str, sightings: &mut Vec<Sighting>) -> io::Result<()> {
+        let metadata = fs::metadata(path)?;
+        let identity = (metadata.ino(), metadata.created().ok());
+        let known = self.folders.remove(path);
+        let is_same = known.as_ref().is_some_and(|known| known.identity == identity);
+        let mut folder =
+            known.unwrap_or(Folder { key: key.into(), identity, known: BTreeSet::new(), newest: None });
+        if !is_same {
+            self.watch(path);
+            folder.identity = identity;
+            folder.begin(path, sightings);
+        }
+        let result = folder.scan(path, sightings);
+        self.folders.insert(path.into(), folder);
+        self.held.extend(sightings.iter().filter_map(|sighting| match sighting {
+            Sighting::File(file) => Some(Arc::downgrade(file)),
+            _ => None,
+        }));
+        result
+    }
+
+    fn watch(&mut self, path: &Path) {
+        if let Some(Err(cause)) =
+            self.watcher.as_mut().map(|watcher| watcher.watch(path, RecursiveMode::NonRecursive))
+            && path.exists()
+        {
+            warn!(folder = %path.display(), %cause, "cannot watch a folder, so changes show only at each rescan_interval");
+        }
+    }
+
+    /// Deleted files still take the database's disk space while we hold them. The oldest go first.
+    fn release_over_cap(&mut self) {
+        self.held.retain(|file| file.strong_count() > 0);
+        let mut deleted_bytes = 0;
+        for file in self.held.iter().rev().filter_map(Weak::upgrade) {
+            let metadata = file.handle().and_then(|handle| handle.metadata().ok());
+            if let Some(deleted) = metadata.filter(|metadata| metadata.nlink() == 0) {
+                deleted_bytes += deleted.len();
+                file.handle.lock().take_if(|_| deleted_bytes > self.max_held);
+            }
+        }
+    }
+}
+
+impl Folder {
+    fn begin(&mut self, path: &Path, sightings: &mut Vec<Sighting>) {
+        self.known.clear();
+        self.newest = None;
+        sightings.push(Sighting::Folder { name: folder_name(path), born: self.identity.1 });
+    }
+
+    fn scan(&mut self, path: &Path, sightings: &mut Vec<Sighting>) -> io::Result<()> {
+        for _ in 0..MAX_LISTINGS {
+            let listing = list(path)?;
+            if listing.keys().eq(&self.known) {
+                break;
+            } else if list(path)? != listing {
+                continue;
+            }
+            let mut new = listing.keys().filter(|file| !self.known.contains(file));
+            let newest = self.newest.as_ref().map(|file| file.version);
+            // Repair replaced a file, or the numbering began again.
+            if new.any(|(name, _)| matches!(name, Name::Wal { version, .. } if Some(*version) <= newest)) {
+                self.begin(path, sightings);
+            }
+            self.known.retain(|file| listing.contains_key(file));
+            match self.open_new(path, listing, sightings) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+                done => return done,
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops at the first failure, so that the reader never sees a later file before an earlier one.
+    fn open_new(&mut self, folder: &Path, listing: Listing, sightings: &mut Vec<Sighting>) -> io::Result<()> {
+        let needs_checkpoints = databases::of_folder(&folder_name(folder)).is_none();
+        for (file, path) in listing {
+            match file.0 {
+                _ if self.known.contains(&file) => {}
+                Name::Checkpoint(_) if !needs_checkpoints => {}
+                Name::Checkpoint(_) => sightings.push(Sighting::Checkpoint(File::open(path)?)),
+                Name::Wal { version, start_index } => {
+                    let handle = Mutex::new(Some(Arc::new(File::open(&path)?)));
+                    let held = Arc::new(HeldFile { version, start_index, path, handle });
+                    sightings.push(Sighting::File(self.newest.insert(held).clone()));
+                }
+            }
+            self.known.insert(file);
+        }
+        Ok(())
+    }
+}
+
+fn list(folder: &Path) -> io::Result<Listing> {
+    let mut listing = Listing::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if let Some(name) = entry.file_name().to_str().and_then(Name::parse) {
+            listing.insert((name, entry.ino()), entry.path());
+        }
+    }
+    Ok(listing)
+}
+
+/// A path such as `.` does not end in its folder's name.
+fn folder_name(path: &Path) -> String {
+    let name =
+        path.file_name().map(Into::into).or_else(|| Some(path.canonicalize().ok()?.file_name()?.to_owned()));
+    name.unwrap_or_default().to_string_lossy().into()
+}

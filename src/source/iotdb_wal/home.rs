@@ -1,0 +1,186 @@
+//! Reads IoTDB's own settings from its home folder.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, bail, ensure};
+
+use crate::model::Precision;
+
+/// A later file overrides an earlier one. Before 1.3.3 the settings were in the first two.
+const SETTINGS_FILES: [&str; 3] =
+    ["conf/iotdb-common.properties", "conf/iotdb-datanode.properties", "conf/iotdb-system.properties"];
+/// Where a ConfigNode in the same home records what was fixed at the cluster's first start.
+const RECORDED_FILE: &str = "data/confignode/system/confignode-system.properties";
+const RECORDED_KEYS: [&str; 2] = ["timestamp_precision", "data_region_consensus_protocol_class"];
+/// Writes that come closer together than the ASYNC delay keep its batch open.
+const MAX_PROMPT_DELAY_MS: u64 = 50;
+
+#[derive(Debug)]
+pub struct Home {
+    pub wal_dirs: Vec<PathBuf>,
+    pub precision: Precision,
+    pub replicated: bool,
+    pub advice: Vec<String>,
+}
+
+struct Properties(HashMap<String, String>);
+
+impl Properties {
+    fn read(path: &Path) -> anyhow::Result<Option<HashMap<String, String>>> {
+        let cannot_read = || format!("cannot read {}", path.display());
+        let bytes = match fs::read(path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.with_context(cannot_read)?,
+        };
+        let mut properties = HashMap::new();
+        java_properties::PropertiesIter::new_with_encoding(&*bytes, encoding_rs::UTF_8)
+            .read_into(|key, value| drop(properties.insert(key, value)))
+            .with_context(cannot_read)?;
+        Ok(Some(properties))
+    }
+
+    fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    fn number(&self, key: &str) -> anyhow::Result<Option<u64>> {
+        self.get(key)
+            .map(|value| value.parse().with_context(|| format!("IoTDB's {key} is {value:?}, not a number")))
+            .transpose()
+    }
+}
+
+impl Home {
+    /// Fails if IoTDB's settings make tailing impossible.
+    pub fn read(home: &Path) -> anyhow::Result<Self> {
+        let files = SETTINGS_FILES.iter().filter_map(|file| Properties::read(&home.join(file)).transpose());
+        let files = files.collect::<anyhow::Result<Vec<_>>>()?;
+        ensure!(
+            !files.is_empty(),
+            "{} has no conf/iotdb-system.properties; name IoTDB's home folder, or set `dirs` to its WAL folders instead",
+            home.display()
+        );
+        let recorded = Properties::read(&home.join(RECORDED_FILE)).ok().flatten().into_iter().flatten();
+        let recorded = recorded.filter(|(key, _)| RECORDED_KEYS.contains(&key.as_str()));
+        Self::from(&Properties(files.into_iter().flatten().chain(recorded).collect()), home)
+    }
+
+    fn from(settings: &Properties, home: &Path) -> anyhow::Result<Self> {
+        let protocol = settings.get("data_region_consensus_protocol_class").unwrap_or("IoTConsensus");
+        let protocol = protocol.rsplit('.').next().unwrap_or_default();
+        ensure!(
+            protocol != "RatisConsensus",
+            "IoTDB writes no WAL under RatisConsensus; set data_region_consensus_protocol_class to \
+             org.apache.iotdb.consensus.iot.IoTConsensus, which takes a new cluster"
+        );
+        let mut advice = Vec::new();
+        match settings.get("wal_mode").unwrap_or("ASYNC").to_uppercase().as_str() {
+            "DISABLE" => bail!("IoTDB's WAL is off; set wal_mode to SYNC or ASYNC, and restart the DataNode"),
+            "ASYNC" => advice.extend(async_delay_advice(settings)?),
+            _ => {}
+        }
+        let has_replicas = settings.number("data_replication_factor")?.is_some_and(|factor| factor > 1);
+        if has_replicas && protocol != "IoTConsensus" {
+            advice.push(format!(
+                "under {protocol} a replica's log does not show which node accepted a write, so with \
+                 data_replication_factor above 1 every sidecar forwards it; receivers must upsert"
+            ));
+        }
+        let precision = match settings.get("timestamp_precision").unwrap_or("ms").to_lowercase().as_str() {
+            "ms" => Precision::Ms,
+            "us" => Precision::Us,
+            "ns" => Precision::Ns,
+            other => bail!("IoTDB's timestamp_precision is {other:?}, not ms, us or ns"),
+        };
+        let dirs = settings.get("dn_wal_dirs").unwrap_or("data/datanode/wal").split(',');
+        Ok(Self {
+            wal_dirs: dirs.map(str::trim).filter(|dir| !dir.is_empty()).map(|dir| home.join(dir)).collect(),
+            precision,
+            replicated: has_replicas && protocol == "IoTConsensus",
+            advice,
+        })
+    }
+}
+
+fn async_delay_advice(settings: &Properties) -> anyhow::Result<Option<String>> {
+    const KEY: &str = "wal_async_mode_fsync_delay_in_ms";
+    let delay = settings.number(KEY)?.or(settings.number("fsync_wal_delay_in_ms")?).unwrap_or(1000);
+    Ok((delay > MAX_PROMPT_DELAY_MS).then(|| {
+        format!(
+            "IoTDB writes its WAL only after {delay} ms without a write, or when about 10 MiB have piled up, so a \
+             steady trickle can be held back for hours; set {KEY}=3 or wal_mode=SYNC in iotdb-system.properties"
+        )
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn home(files: &[(&str, &str)]) -> anyhow::Result<Home> {
+        let dir = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            fs::create_dir_all(dir.path().join(name).parent().unwrap()).unwrap();
+            fs::write(dir.path().join(name), text).unwrap();
+        }
+        let mut home = Home::read(dir.path())?;
+        home.wal_dirs =
+            home.wal_dirs.iter().map(|wal| wal.strip_prefix(&dir).unwrap_or(wal).into()).collect();
+        Ok(home)
+    }
+
+    fn system(text: &str) -> anyhow::Result<Home> {
+        home(&[("conf/iotdb-system.properties", text)])
+    }
+
+    #[test]
+    fn the_defaults_are_slow_and_the_advice_names_the_setting() {
+        let home = system("# wal_mode=SYNC\n").unwrap();
+        assert_eq!(
+            (home.wal_dirs, home.precision, home.replicated),
+            (vec!["data/datanode/wal".into()], Precision::Ms, false)
+        );
+        assert!(home.advice[0].contains("set wal_async_mode_fsync_delay_in_ms=3"));
+        assert!(system("wal_async_mode_fsync_delay_in_ms=3").unwrap().advice.is_empty());
+    }
+
+    #[test]
+    fn a_file_is_read_as_people_save_it() {
+        let text = "\u{feff}wal_mode = sync \r\n\r\ndn_wal_dirs: 日志/a, /mnt/b,\r\ntimestamp_precision=US\r\ndata_replication_factor=2\r\n";
+        let home = system(text).unwrap();
+        assert_eq!(home.wal_dirs, [PathBuf::from("日志/a"), "/mnt/b".into()]);
+        assert_eq!((home.precision, home.replicated, home.advice.len()), (Precision::Us, true, 0));
+    }
+
+    #[test]
+    fn older_releases_split_their_settings_and_the_cluster_has_the_last_word() {
+        let home = home(&[
+            ("conf/iotdb-common.properties", "timestamp_precision=us"),
+            ("conf/iotdb-datanode.properties", "dn_wal_dirs=w"),
+            (RECORDED_FILE, "timestamp_precision=ns"),
+        ]);
+        let home = home.unwrap();
+        assert_eq!((home.wal_dirs, home.precision), (vec!["w".into()], Precision::Ns));
+    }
+
+    #[test]
+    fn only_iotconsensus_tells_a_replica_from_the_accepting_node() {
+        let class = "data_region_consensus_protocol_class=org.apache.iotdb.consensus.iot.IoTConsensusV2";
+        let home = system(&format!("{class}\ndata_replication_factor=2\nwal_mode=SYNC")).unwrap();
+        assert!(!home.replicated && home.advice[0].contains("every sidecar forwards it"));
+    }
+
+    #[test]
+    fn what_makes_tailing_impossible_is_refused_by_name() {
+        let ratis = "data_region_consensus_protocol_class=org.apache.iotdb.consensus.ratis.RatisConsensus";
+        for (result, expected) in [
+            (system("wal_mode=DISABLE"), "set wal_mode"),
+            (system(ratis), "set data_region_consensus_protocol_class"),
+            (home(&[]), "has no conf/iotdb-system.properties"),
+        ] {
+            assert!(result.unwrap_err().to_string().contains(expected), "{expected}");
+        }
+    }
+}

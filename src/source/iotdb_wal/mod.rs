@@ -1,0 +1,24 @@
+//! Tails the write-ahead log of Apache IoTDB, with read access only.
+//!
+//! From the bytes up: `segments` and `trailer` know a file's framing, `entry` decodes what is inside,
+//! and `log_reader` reads one file. `holder` opens files before IoTDB can delete them, `node` follows
+//! one folder of them, and `tailer` follows all. `journal_outlet` leads into the journal.
+
+mod databases;
+mod entry;
+mod holder;
+mod home;
+mod journal_outlet;
+mod log_reader;
+mod node;
+mod position;
+mod segments;
+mod settings;
+mod tailer;
+#[cfg(test)]
+mod tests;
+mod trailer;
+
+pub use journal_outlet::prepare;
+pub use settings::{Plan, Settings};
+pub use tailer::{Closed, Outlet, Tailer, Until};

@@ -1,0 +1,293 @@
+//! Follows one WAL node: its files in order, across restarts of either side.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tracing::{error, info};
+
+use super::databases::Databases;
+use super::holder::{HeldFile, Sighting};
+use super::log_reader::{FileState, Found, LogReader, Outcome};
+use super::position::Position;
+use super::tailer::Forwarder;
+
+/// IoTDB writes a trailer, or repairs a file, in far less than this.
+const QUIET_AFTER: Duration = Duration::from_secs(1);
+
+/// The files of a folder for as long as it only gains later ones. Those of the next generation may
+/// be the same log or a new one.
+#[derive(Debug)]
+struct Generation {
+    born: Option<SystemTime>,
+    files: BTreeMap<u64, Arc<HeldFile>>,
+    databases: Databases,
+    /// The position has been checked against these files.
+    aligned: bool,
+    /// No more files will come.
+    over: bool,
+}
+
+#[derive(Debug)]
+pub struct Node {
+    key: String,
+    pub position: Position,
+    /// False until a position was saved or a first generation was seen.
+    has_history: bool,
+    generations: VecDeque<Generation>,
+    reader: LogReader,
+    /// The file's length, and since when.
+    len: (u64, Instant),
+    /// The last read came to wait at this length and state.
+    waiting_at: Option<(u64, FileState)>,
+    failing: bool,
+}
+
+impl Node {
+    pub fn new(key: &str, saved: Option<Position>) -> Self {
+        Self {
+            key: key.into(),
+            position: saved.unwrap_or_default(),
+            has_history: saved.is_some(),
+            generations: VecDeque::new(),
+            reader: LogReader::default(),
+            len: (0, Instant::now()),
+            waiting_at: None,
+            failing: false,
+        }
+    }
+
+    pub fn see(&mut self, sighting: Sighting) {
+        let latest = self.generations.back_mut();
+        match (sighting, latest) {
+            (Sighting::Folder { name, born }, latest) => {
+                latest.into_iter().for_each(|latest| latest.over = true);
+                let databases = Databases::new(&name);
+                self.generations.push_back(Generation {
+                    born,
+                    files: BTreeMap::new(),
+                    databases,
+                    aligned: false,
+                    over: false,
+                });
+            }
+            (Sighting::File(file), Some(latest)) => drop(latest.files.insert(file.version, file)),
+            (Sighting::Checkpoint(file), Some(latest)) => latest.databases.add_checkpoint(file),
+            (Sighting::Gone, Some(latest)) => latest.over = true,
+            (_, None) => {}
+        }
+    }
+
+    /// On the first run, holes among the files that are there are no gaps.
+    pub fn start_first_run(&mut self, at_end: bool) {
+        let Some(generation) = self.generations.front_mut() else { return };
+        let Some(newest) = generation.files.values().next_back().cloned() else { return };
+        self.position.no_gaps_below = newest.version;
+        self.position.folder_born = generation.born;
+        (self.has_history, generation.aligned) = (true, true);
+        if let Some(handle) = newest.handle().filter(|_| at_end) {
+            self.position.enter(&newest);
+            let mut outcome = Outcome::Paused;
+            while outcome == Outcome::Paused {
+                outcome = skim(&mut self.reader, &handle, &mut |found| {
+                    if let Found::Entry { entry, bytes, position, .. } = found {
+                        self.position.pass(&entry, bytes, position);
+                    }
+                    ControlFlow::Continue(())
+                });
+            }
+        }
+    }
+
+    /// Called after the first scan: a known node without a folder went while we were not running.
+    pub fn check_presence(&mut self, forwarder: &Forwarder<'_>) {
+        if self.generations.is_empty() && !std::mem::replace(&mut self.position.retired, true) {
+            forwarder.vanished(
+                &self.key,
+                self.position.version,
+                "its folder went while afterwrite was not running",
+            );
+        }
+    }
+
+    pub fn has_files(&self) -> bool {
+        self.generations.iter().any(|generation| !generation.files.is_empty())
+    }
+
+    pub fn unread_bytes(&self) -> u64 {
+        let files = self.generations.iter().flat_map(|generation| generation.files.values());
+        let total: u64 = files.filter_map(|file| Some(file.handle()?.metadata().ok()?.len())).sum();
+        total.saturating_sub(if self.position.finished { 0 } else { self.reader.file_offset() })
+    }
+
+    /// Reads for one turn. Returns whether there is more to read right now.
+    pub fn read(&mut self, forwarder: &mut Forwarder<'_>) -> bool {
+        while !forwarder.is_stopping() {
+            self.align(forwarder);
+            let Some(generation) = self.generations.front_mut() else { return false };
+            let over = generation.over;
+            let unread = self.position.unread_version();
+            while let Some(read) = generation.files.first_entry().filter(|file| *file.key() < unread) {
+                read.remove();
+            }
+            let is_last = generation.files.len() <= 1;
+            let outcome = match generation.files.values().next().cloned() {
+                Some(file) => self.read_file(&file, is_last, over, forwarder),
+                None => Outcome::Waiting,
+            };
+            match outcome {
+                Outcome::Paused => return true,
+                Outcome::Ended => self.position.finished = true,
+                Outcome::Waiting if over && is_last => {
+                    self.generations.pop_front();
+                    self.position.retired = true;
+                }
+                Outcome::Waiting => return false,
+            }
+        }
+        false
+    }
+
+    /// Decides whether the position belongs to the files of a generation that is about to be read.
+    fn align(&mut self, forwarder: &Forwarder<'_>) {
+        let Some(generation) = self.generations.front_mut().filter(|generation| !generation.aligned) else {
+            return;
+        };
+        let (Some(&lowest), Some(&highest)) =
+            (generation.files.keys().next(), generation.files.keys().next_back())
+        else {
+            return;
+        };
+        let old = self.position;
+        let reborn = old.folder_born.zip(generation.born).is_some_and(|(then, now)| then != now);
+        let witness = old.witness.and_then(|witness| {
+            let handle = generation.files.get(&witness.version)?.handle()?;
+            Some(first_entry(&handle) == Some(witness.first_entry))
+        });
+        let is_same_log = match witness {
+            // A shared node numbers its files anew at each start, and a client may send the same first row.
+            Some(agrees) => agrees && !(reborn && generation.databases.is_shared()),
+            None => lowest > old.version || (!reborn && highest >= old.version),
+        };
+        if !std::mem::replace(&mut self.has_history, true) {
+            info!(node = self.key, "following a new WAL node");
+        } else if !is_same_log {
+            self.position = Position::default();
+            if !old.retired {
+                forwarder.vanished(
+                    &self.key,
+                    old.version,
+                    "IoTDB began a new log while afterwrite was not running",
+                );
+                self.position.no_gaps_below = lowest;
+            }
+        }
+        self.position.finished |= is_same_log && old.retired && lowest > old.version;
+        self.position.retired = false;
+        self.position.folder_born = generation.born;
+        generation.aligned = true;
+        self.reader = LogReader::at(self.position.offset);
+        self.waiting_at = None;
+    }
+
+    fn read_file(
+        &mut self,
+        file: &HeldFile,
+        is_last: bool,
+        over: bool,
+        forwarder: &mut Forwarder<'_>,
+    ) -> Outcome {
+        if file.version != self.position.version {
+            if self.position.may_miss_entries_before(file) {
+                let cause = format!("IoTDB deleted the files before {}", file.path.display());
+                forwarder.vanished(&self.key, self.position.unread_version(), &cause);
+            }
+            self.position.enter(file);
+            self.reader = LogReader::default();
+            self.waiting_at = None;
+        }
+        let Some(handle) = file.handle() else {
+            forwarder.vanished(
+                &self.key,
+                file.version,
+                "it was deleted, and then let go to stay under max_held",
+            );
+            return Outcome::Ended;
+        };
+        let outcome = self.read_entries(file, &handle, is_last, over, forwarder);
+        let was_failing = std::mem::replace(&mut self.failing, outcome.is_err());
+        outcome.unwrap_or_else(|cause| {
+            if cause.kind() == io::ErrorKind::StaleNetworkFileHandle {
+                forwarder.vanished(&self.key, file.version, "it was deleted on a network file system");
+                return Outcome::Ended;
+            } else if !was_failing {
+                error!(file = %file.path.display(), %cause, "cannot read a WAL file; its node waits until that works");
+            }
+            Outcome::Waiting
+        })
+    }
+
+    fn read_entries(
+        &mut self,
+        file: &HeldFile,
+        handle: &File,
+        is_last: bool,
+        over: bool,
+        forwarder: &mut Forwarder<'_>,
+    ) -> io::Result<Outcome> {
+        let len = handle.metadata()?.len();
+        if len != self.len.0 {
+            self.len = (len, Instant::now());
+        }
+        let state = match is_last {
+            false => FileState::Rolled,
+            true if over || forwarder.is_at_rest() || self.len.1.elapsed() > QUIET_AFTER => FileState::Quiet,
+            true => FileState::Growing,
+        };
+        let Some(generation) = self.generations.front_mut().filter(|_| self.waiting_at != Some((len, state)))
+        else {
+            return Ok(Outcome::Waiting);
+        };
+        let mut database_of = |memtable| generation.databases.of(memtable, state == FileState::Growing);
+        let outcome = self.reader.read(handle, len, state, &mut database_of, &mut |found| match found {
+            Found::Entry { entry, bytes, batches, position } => {
+                let before = self.position;
+                self.position.pass(&entry, bytes, position);
+                forwarder.entry(&self.key, &before, &entry, batches)
+            }
+            Found::Damage { offset, cause } => {
+                forwarder.damaged(&file.path, offset, &cause);
+                ControlFlow::Continue(())
+            }
+        })?;
+        self.position.offset = self.reader.position();
+        self.waiting_at = (outcome == Outcome::Waiting).then_some((len, state));
+        if outcome == Outcome::Waiting {
+            generation.databases.forget_old_checkpoints();
+        }
+        Ok(outcome)
+    }
+}
+
+/// Reads entries whose points are not wanted.
+fn skim(reader: &mut LogReader, file: &File, found: &mut dyn FnMut(Found<'_>) -> ControlFlow<()>) -> Outcome {
+    let any_database = Arc::<str>::from("");
+    let len = file.metadata().map_or(0, |metadata| metadata.len());
+    reader
+        .read(file, len, FileState::Quiet, &mut |_| Some(any_database.clone()), found)
+        .unwrap_or(Outcome::Waiting)
+}
+
+fn first_entry(file: &File) -> Option<u32> {
+    let mut checksum = None;
+    skim(&mut LogReader::default(), file, &mut |found| {
+        if let Found::Entry { bytes, .. } = found {
+            checksum = Some(crc32fast::hash(bytes));
+        }
+        ControlFlow::Break(())
+    });
+    checksum
+}

@@ -1,0 +1,119 @@
+//! The `iotdb_wal` source's settings, and what follows from them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::home::Home;
+use crate::model::Precision;
+use crate::setting::{self, FilePath, Invalid, Period, Size};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Start {
+    Beginning,
+    #[default]
+    End,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    home: Option<FilePath>,
+    #[serde(deserialize_with = "setting::list")]
+    dirs: Vec<FilePath>,
+    #[serde(deserialize_with = "setting::any_case")]
+    start: Start,
+    #[serde(deserialize_with = "setting::some_any_case")]
+    precision: Option<Precision>,
+    replicated: Option<bool>,
+    max_held: Size,
+    rescan_interval: Period,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            home: None,
+            dirs: Vec::new(),
+            start: Start::default(),
+            precision: None,
+            replicated: None,
+            max_held: Size(2 << 30),
+            rescan_interval: Period::millis(500),
+        }
+    }
+}
+
+/// How to tail, once IoTDB's own settings are taken into account.
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub dirs: Vec<PathBuf>,
+    pub start_at_end: bool,
+    pub precision: Precision,
+    /// Forward only the writes that this node accepted.
+    pub replicated: bool,
+    pub max_held: u64,
+    pub rescan_interval: Duration,
+    /// What the operator should know about IoTDB's settings.
+    pub advice: Vec<String>,
+}
+
+impl Plan {
+    /// Reads everything in one folder.
+    pub fn whole(dir: PathBuf) -> Self {
+        Self { dirs: vec![dir], start_at_end: false, ..Settings::default().plan_without_home() }
+    }
+}
+
+impl Settings {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        if self.home.is_none() && self.dirs.is_empty() {
+            return Err(Invalid::new("", "set `home` to IoTDB's folder, or `dirs` to its WAL folders"));
+        }
+        let mut dirs = self.dirs.iter().enumerate();
+        if dirs.any(|(number, dir)| self.dirs.iter().take(number).any(|earlier| earlier == dir)) {
+            return Err(Invalid::new("dirs", "names a folder twice"));
+        }
+        self.rescan_interval.positive("rescan_interval").map(drop)
+    }
+
+    /// Whether `home` names a folder that this machine does not have.
+    pub fn home_is_absent(&self) -> bool {
+        self.home.as_ref().is_some_and(|home| !home.exists())
+    }
+
+    /// Reads IoTDB's settings if there is a `home`.
+    pub fn plan(&self) -> Result<Plan, Invalid> {
+        let plan = self.plan_without_home();
+        let Some(home) = &self.home else { return Ok(plan) };
+        let home = Home::read(home).map_err(|problem| Invalid::new("home", format!("{problem:#}")))?;
+        if let Some(precision) = self.precision.filter(|precision| *precision != home.precision) {
+            let problem = format!(
+                "is {precision}, but IoTDB's timestamp_precision is {}; leave it out",
+                home.precision
+            );
+            return Err(Invalid::new("precision", problem));
+        }
+        Ok(Plan {
+            dirs: if plan.dirs.is_empty() { home.wal_dirs } else { plan.dirs },
+            precision: home.precision,
+            replicated: self.replicated.unwrap_or(home.replicated),
+            advice: home.advice,
+            ..plan
+        })
+    }
+
+    fn plan_without_home(&self) -> Plan {
+        Plan {
+            dirs: self.dirs.iter().map(|dir| dir.to_path_buf()).collect(),
+            start_at_end: self.start == Start::End,
+            precision: self.precision.unwrap_or_default(),
+            replicated: self.replicated.unwrap_or(false),
+            max_held: self.max_held.0,
+            rescan_interval: self.rescan_interval.0,
+            advice: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! Follows all WAL nodes under some roots, and hands their points to an outlet.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use notify::event::{EventKind, ModifyKind};
+use notify::{EventKindMask, RecommendedWatcher, Watcher};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio_util::sync::CancellationToken;
+use tracing::{Span, error, warn};
+
+use super::Plan;
+use super::entry::Entry;
+use super::holder::{Holder, Report};
+use super::node::Node;
+use super::position::Position;
+use crate::bell::Bell;
+use crate::metrics::LogMetrics;
+use crate::model::{Batch, Batches};
+
+const LAG_INTERVAL: Duration = Duration::from_millis(250);
+/// The longest that the tailer sleeps, and so how soon it notices a stop that rings no bell.
+const IDLE_WAIT: Duration = Duration::from_secs(1);
+
+/// The outlet takes no more points.
+#[derive(Debug, Clone, Copy)]
+pub struct Closed;
+
+/// Where a tailer's points go.
+pub trait Outlet {
+    fn take(&mut self, batch: &Batch<'_>);
+
+    /// Whether enough was taken for a commit.
+    fn is_full(&self) -> bool;
+
+    /// Notes where a node would resume, once what was taken so far is committed.
+    fn mark(&mut self, _node: &str, _position: &Position) {}
+
+    /// Passes on what was taken. It may wait, which slows the tailer.
+    fn commit(&mut self) -> Result<(), Closed>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    Stopped,
+    /// Reads the files that are there.
+    CaughtUp,
+}
+
+pub struct Tailer {
+    nodes: BTreeMap<String, Node>,
+    holder: Option<Holder>,
+    reports: mpsc::Receiver<Report>,
+    /// Rung for the holder when files come and go.
+    files_changed: Bell,
+    /// Rung for the tailer when there may be more to read.
+    more: Bell,
+    plan: Plan,
+    until: Until,
+    metrics: LogMetrics,
+}
+
+impl Tailer {
+    /// Takes hold of the files that are there. `saved` has the positions of an earlier run.
+    pub fn open(
+        plan: Plan,
+        until: Until,
+        saved: Option<BTreeMap<String, Position>>,
+        metrics: LogMetrics,
+    ) -> Self {
+        // A backlog can have thousands of files, and each is held open.
+        let limit = getrlimit(Resource::Nofile).maximum;
+        let _stays_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+
+        let (files_changed, more) = (Bell::default(), Bell::default());
+        let watcher =
+            (until == Until::Stopped).then(|| watcher(files_changed.clone(), more.clone())).flatten();
+        let (sender, reports) = mpsc::channel();
+        let mut holder =
+            Holder::new(plan.dirs.clone(), plan.max_held, watcher, sender, metrics.source.up.clone());
+        holder.scan();
+
+        let is_first_run = saved.is_none();
+        let saved = saved.into_iter().flatten();
+        let nodes = saved.map(|(key, position)| (key.clone(), Node::new(&key, Some(position)))).collect();
+        let mut tailer =
+            Self { nodes, holder: Some(holder), reports, files_changed, more, plan, until, metrics };
+        tailer.take_reports();
+        if is_first_run {
+            tailer.nodes.values_mut().for_each(|node| node.start_first_run(tailer.plan.start_at_end));
+        }
+        tailer
+    }
+
+    /// What kept [`Self::open`] from seeing everything.
+    pub fn problem(&self) -> Option<&str> {
+        self.holder.as_ref()?.problem()
+    }
+
+    /// The nodes in which WAL files were seen.
+    pub fn node_count(&self) -> usize {
+        self.nodes.values().filter(|node| node.has_files()).count()
+    }
+
+    pub fn positions(&self) -> impl Iterator<Item = (&str, &Position)> {
+        self.nodes
+            .iter()
+            .filter(|(_, node)| node.has_files())
+            .map(|(key, node)| (key.as_str(), &node.position))
+    }
+
+    /// Ring it after cancelling, so that [`Self::run`] returns at once.
+    pub fn bell(&self) -> Bell {
+        self.more.clone()
+    }
+
+    pub fn run(mut self, outlet: &mut dyn Outlet, stop: &CancellationToken) -> Result<(), Closed> {
+        let saw_everything = self.problem().is_none();
+        let holding = stop.child_token();
+        let _ends_with_this_call = holding.clone().drop_guard();
+        if let Some(holder) = self.holder.take().filter(|_| self.until == Until::Stopped) {
+            self.keep_holding(holder, holding);
+        }
+        let (replicated, until, metrics) = (self.plan.replicated, self.until, self.metrics.clone());
+        let mut forwarder = Forwarder { outlet, metrics: &metrics, replicated, until, stop, state: Ok(()) };
+        let mut first_round = true;
+        let mut lag_measured = Instant::now();
+        loop {
+            self.take_reports();
+            let mut more = false;
+            for (key, node) in &mut self.nodes {
+                let before = node.position;
+                if first_round && saw_everything {
+                    node.check_presence(&forwarder);
+                }
+                more |= node.read(&mut forwarder);
+                if node.position != before {
+                    forwarder.outlet.mark(key, &node.position);
+                }
+            }
+            forwarder.state?;
+            forwarder.outlet.commit()?;
+            if std::mem::take(&mut first_round) || lag_measured.elapsed() > LAG_INTERVAL {
+                self.metrics.lag.set(self.nodes.values().map(Node::unread_bytes).sum::<u64>() as i64);
+                lag_measured = Instant::now();
+            }
+            if stop.is_cancelled() || (!more && until == Until::CaughtUp) {
+                return Ok(());
+            } else if !more {
+                self.more.wait(IDLE_WAIT);
+            }
+        }
+    }
+
+    fn take_reports(&mut self) {
+        for (key, sightings) in self.reports.try_iter() {
+            let node = self.nodes.entry(key).or_insert_with_key(|key| Node::new(key, None));
+            sightings.into_iter().for_each(|sighting| node.see(sighting));
+        }
+    }
+
+    fn keep_holding(&self, mut holder: Holder, stop: CancellationToken) {
+        let (files_changed, more, interval) =
+            (self.files_changed.clone(), self.more.clone(), self.plan.rescan_interval);
+        let span = Span::current();
+        std::thread::spawn(move || {
+            let _entered = span.enter();
+            while !stop.is_cancelled() {
+                files_changed.wait(interval);
+                holder.scan();
+                more.ring();
+            }
+        });
+    }
+}
+
+fn watcher(files_changed: Bell, more: Bell) -> Option<RecommendedWatcher> {
+    let ring = move |event: notify::Result<notify::Event>| match event.map(|event| event.kind) {
+        Ok(EventKind::Modify(ModifyKind::Data(_))) => more.ring(),
+        _ => files_changed.ring(),
+    };
+    let kinds = EventKindMask::CREATE
+        | EventKindMask::REMOVE
+        | EventKindMask::MODIFY_NAME
+        | EventKindMask::MODIFY_DATA;
+    RecommendedWatcher::new(ring, notify::Config::default().with_event_kinds(kinds))
+        .inspect_err(
+            |cause| warn!(%cause, "cannot watch folders, so changes show only at each rescan_interval"),
+        )
+        .ok()
+}
+
+/// Takes what the nodes find: it passes points on, and reports what could not be read.
+pub(super) struct Forwarder<'a> {
+    outlet: &'a mut dyn Outlet,
+    metrics: &'a LogMetrics,
+    replicated: bool,
+    until: Until,
+    stop: &'a CancellationToken,
+    state: Result<(), Closed>,
+}
+
+impl Forwarder<'_> {
+    pub fn is_stopping(&self) -> bool {
+        self.state.is_err() || self.stop.is_cancelled()
+    }
+
+    /// Whether files are to be taken as they are, with no wait for more.
+    pub fn is_at_rest(&self) -> bool {
+        self.until == Until::CaughtUp
+    }
+
+    /// `before` is the node's position before this entry.
+    pub fn entry(
+        &mut self,
+        node: &str,
+        before: &Position,
+        entry: &Entry,
+        batches: &Batches,
+    ) -> ControlFlow<()> {
+        let is_copy = self.replicated && entry.search_index.is_none();
+        self.metrics.deletes.inc_by(entry.deletes.len() as u64);
+        let mut flow = ControlFlow::Continue(());
+        for batch in batches.iter() {
+            if is_copy || is_internal(batch.device()) {
+                let reason = if is_copy { &self.metrics.replica } else { &self.metrics.internal };
+                self.metrics.source.points_in.inc_by(batch.points() as u64);
+                reason.inc_by(batch.points() as u64);
+                continue;
+            }
+            if self.outlet.is_full() {
+                self.outlet.mark(node, before);
+                self.state = self.state.and_then(|()| self.outlet.commit());
+                flow = if self.is_stopping() { ControlFlow::Break(()) } else { flow };
+            }
+            self.outlet.take(&batch);
+        }
+        flow
+    }
+
+    pub fn vanished(&self, node: &str, from_version: u64, cause: &str) {
+        self.metrics.vanished.inc();
+        error!(
+            node,
+            from_version, cause, "gap: WAL files vanished unread; their points, if any, were not forwarded"
+        );
+    }
+
+    pub fn damaged(&self, file: &Path, offset: u64, cause: &str) {
+        self.metrics.damaged.inc();
+        error!(file = %file.display(), offset, cause, "gap: a WAL file is damaged; reading goes on at the next safe place");
+    }
+}
+
+/// IoTDB keeps metrics, audit logs and password history there.
+fn is_internal(device: &str) -> bool {
+    let below_root = device.strip_prefix("root.__").and_then(|rest| rest.split('.').next());
+    matches!(below_root, Some("system" | "audit"))
+}

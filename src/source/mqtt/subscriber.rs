@@ -1,0 +1,210 @@
+//! Keeps the connection and the subscriptions alive.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::FutureExt;
+use rumqttc::{Packet, PubComp, SubAck, Subscribe, SubscribeFilter, SubscribeReasonCode, Unsubscribe};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::Settings;
+use super::inbox::Inbox;
+use crate::journal::Marks;
+use crate::metrics::BrokerMetrics;
+use crate::net::{self, Connection, Dialer};
+use crate::setting::Invalid;
+use crate::source::Intake;
+use crate::store::DeadLetters;
+use crate::throttle::Throttle;
+
+const SESSION_KEY: &str = "/mqtt-session-1";
+/// A connection that lasted this long starts the back-off anew.
+const STABLE_AFTER: Duration = Duration::from_secs(5);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the broker holds for us, as of the last SUBACK.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Session {
+    client_id: String,
+    filters: Vec<String>,
+}
+
+pub struct Subscriber {
+    settings: Settings,
+    dialer: Dialer,
+    inbox: Inbox,
+    wanted: Session,
+    known: Option<Session>,
+    /// Dropped once the first attempt to subscribe has ended, either way.
+    first_attempt: Option<oneshot::Sender<()>>,
+    refused: bool,
+}
+
+impl Subscriber {
+    pub fn new(
+        settings: &Settings,
+        instance: u32,
+        intake: Intake,
+        marks: &Marks,
+        dead_letters: DeadLetters,
+        metrics: BrokerMetrics,
+    ) -> Result<Self, Invalid> {
+        let known = intake.own_marks(marks).find(|(key, _)| *key == SESSION_KEY);
+        let client_id = settings
+            .client_id
+            .clone()
+            .unwrap_or_else(|| format!("afterwrite-{}-{instance:08x}", intake.source));
+        Ok(Self {
+            dialer: settings.broker()?.dialer()?,
+            wanted: Session { client_id, filters: settings.topics.clone() },
+            known: known.and_then(|(_, mark)| serde_json::from_slice(mark).ok()),
+            inbox: Inbox::new(settings, intake, dead_letters, metrics),
+            settings: settings.clone(),
+            first_attempt: None,
+            refused: false,
+        })
+    }
+
+    /// Returns after `stop`, when all that was taken is synced and acknowledged.
+    pub async fn run(mut self, first_attempt: oneshot::Sender<()>, stop: CancellationToken) {
+        self.first_attempt = Some(first_attempt);
+        let (mut backoff, warnings) = (net::backoff(), Throttle::default());
+        loop {
+            let began = Instant::now();
+            let Err(cause) = self.converse(&stop).await else { return };
+            self.inbox.forget_acks();
+            self.inbox.metrics.source.up.set(0);
+            self.first_attempt = None;
+            if warnings.allows() {
+                warn!(broker = %self.dialer.broker, cause = format!("{cause:#}"), "not connected to the broker; trying again");
+            }
+            if began.elapsed() > STABLE_AFTER {
+                backoff = net::backoff();
+            }
+            if stop.run_until_cancelled(sleep(backoff.next().unwrap_or_default())).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    async fn converse(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
+        let keep_alive = Duration::from_secs(self.settings.keep_alive.0.as_secs());
+        let connecting = self.dialer.connect(&self.wanted.client_id, true, keep_alive);
+        let Some(mut connection) = stop.run_until_cancelled(connecting).await.transpose()? else {
+            return Ok(());
+        };
+        if !connection.session_present && self.known.take().is_some() {
+            self.inbox.metrics.sessions_lost.inc();
+            error!(
+                "gap: the broker no longer has our session; what was published meanwhile, if anything, was not forwarded"
+            );
+        }
+        self.subscribe(&mut connection).await?;
+
+        let mut pings = interval_at(Instant::now() + keep_alive / 2, keep_alive / 2);
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut silent_pings = 0;
+        loop {
+            let has_room = self.inbox.has_room();
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return self.leave(connection).await,
+                acks = self.inbox.next_acks(), if self.inbox.has_unsynced() => self.send(&mut connection, acks?).await?,
+                _ = pings.tick() => {
+                    // Without room we do not read, so silence proves nothing.
+                    silent_pings = if has_room { silent_pings + 1 } else { 0 };
+                    ensure!(silent_pings <= 3, "the broker does not answer pings");
+                    self.send(&mut connection, vec![Packet::PingReq]).await?;
+                    if self.refused {
+                        self.subscribe(&mut connection).await?;
+                    }
+                }
+                packet = connection.read(), if has_room => {
+                    silent_pings = 0;
+                    let taken = self.take_all_at_hand(packet?, &mut connection).await;
+                    self.inbox.close_group().await?;
+                    taken?;
+                }
+            }
+        }
+    }
+
+    async fn subscribe(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
+        let known = self.known.iter().flat_map(|known| &known.filters);
+        let removed: Vec<_> = known.filter(|filter| !self.wanted.filters.contains(filter)).cloned().collect();
+        let unsubscribe =
+            (!removed.is_empty()).then_some(Packet::Unsubscribe(Unsubscribe { pkid: 1, topics: removed }));
+        let filters = self
+            .wanted
+            .filters
+            .iter()
+            .map(|filter| SubscribeFilter::new(filter.clone(), self.settings.qos.into()));
+        let subscribe = Packet::Subscribe(Subscribe { pkid: 2, filters: filters.collect() });
+        self.send(connection, unsubscribe.into_iter().chain([subscribe]).collect()).await
+    }
+
+    async fn take_all_at_hand(&mut self, first: Packet, connection: &mut Connection) -> anyhow::Result<()> {
+        let mut replies = Vec::new();
+        let mut next = Some(first);
+        while let Some(packet) = next.take() {
+            match packet {
+                Packet::Publish(message) => self.inbox.take(message),
+                Packet::PubRel(release) => replies.push(Packet::PubComp(PubComp::new(release.pkid))),
+                Packet::SubAck(reply) => self.subscribed(&reply),
+                _ => {}
+            }
+            if !self.inbox.is_group_full() && replies.len() < usize::from(u16::MAX) {
+                next = connection.read().now_or_never().transpose()?;
+            }
+        }
+        self.send(connection, replies).await
+    }
+
+    fn subscribed(&mut self, reply: &SubAck) {
+        let was_refused =
+            std::mem::replace(&mut self.refused, reply.return_codes.contains(&SubscribeReasonCode::Failure));
+        for (filter, code) in self.wanted.filters.iter().zip(&reply.return_codes) {
+            match code {
+                _ if was_refused && self.refused => {}
+                SubscribeReasonCode::Failure => {
+                    error!(filter, "the broker refuses a subscription; check this user's rights")
+                }
+                SubscribeReasonCode::Success(rumqttc::QoS::AtMostOnce) => {
+                    warn!(filter, "subscribed at QoS 0, which can lose messages")
+                }
+                SubscribeReasonCode::Success(_) => {
+                    info!(filter, client_id = self.wanted.client_id, "subscribed")
+                }
+            }
+        }
+        if self.known.as_ref() != Some(&self.wanted)
+            && let Ok(mark) = serde_json::to_vec(self.known.insert(self.wanted.clone()))
+        {
+            self.inbox.intake.mark(SESSION_KEY, mark);
+        }
+        self.inbox.metrics.source.up.set((!self.refused).into());
+        self.first_attempt = None;
+    }
+
+    async fn send(&mut self, connection: &mut Connection, packets: Vec<Packet>) -> anyhow::Result<()> {
+        Ok(timeout(self.settings.keep_alive.0, connection.send(packets))
+            .await
+            .context("the broker does not read")??)
+    }
+
+    async fn leave(&mut self, mut connection: Connection) -> anyhow::Result<()> {
+        while self.inbox.has_unsynced() {
+            let acks = self.inbox.next_acks().await?;
+            self.send(&mut connection, acks).await?;
+        }
+        self.send(&mut connection, vec![Packet::Disconnect]).await?;
+        // Closing with unread bytes resets the connection, and the broker could miss the last acknowledgements.
+        let _closed_either_way =
+            timeout(GOODBYE_TIMEOUT, async { while connection.read().await.is_ok() {} }).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! How far each trigger has delivered to each of its sinks.
+
+use std::collections::BTreeMap;
+
+use redb::{ReadableTable, TableDefinition};
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use crate::model::Pattern;
+
+/// From trigger and sink to [`Progress`] as JSON.
+const PROGRESS: TableDefinition<(&str, &str), &str> = TableDefinition::new("progress");
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RouteName {
+    pub trigger: String,
+    pub sink: String,
+}
+
+/// A place between two points of the journal.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    /// The frame's offset in the journal.
+    pub frame: u64,
+    /// The batch's offset among the frame's batches.
+    pub batch: u32,
+    pub cell: u32,
+}
+
+impl Position {
+    pub fn at_frame(frame: u64) -> Self {
+        Self { frame, batch: 0, cell: 0 }
+    }
+}
+
+/// Which points a trigger takes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selector {
+    pub path: Pattern,
+    /// `None` is every source.
+    pub sources: Option<Vec<String>>,
+}
+
+impl Selector {
+    pub fn sees(&self, source: &str) -> bool {
+        self.sources.as_ref().is_none_or(|sources| sources.iter().any(|name| name == source))
+    }
+}
+
+/// A selector that holds for the frames from `from` up to `until`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub from: u64,
+    pub until: Option<u64>,
+    pub selector: Selector,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Oldest first. A backlog is delivered as the trigger was defined when the points came.
+    pub spans: Vec<Span>,
+    /// For each queue, the position before which all of its points are settled.
+    pub queues: Vec<Position>,
+    /// Former values of `queues`, from before their number changed.
+    pub earlier_queues: Vec<Vec<Position>>,
+}
+
+impl Store {
+    pub fn progress(&self) -> anyhow::Result<BTreeMap<RouteName, Progress>> {
+        self.write(|transaction| {
+            let table = transaction.open_table(PROGRESS)?;
+            let rows = table.iter()?.map(|row| {
+                let (key, value) = row?;
+                let (trigger, sink) = key.value();
+                let name = RouteName { trigger: trigger.into(), sink: sink.into() };
+                Ok((name, serde_json::from_str(value.value())?))
+            });
+            rows.collect()
+        })
+    }
+
+    /// Saves or, for `None`, forgets each route's progress, all in one transaction.
+    pub fn save_progress<'a>(
+        &self,
+        changes: impl IntoIterator<Item = (&'a RouteName, Option<&'a Progress>)>,
+    ) -> anyhow::Result<()> {
+        self.write(|transaction| {
+            let mut table = transaction.open_table(PROGRESS)?;
+            for (name, progress) in changes {
+                let key = (name.trigger.as_str(), name.sink.as_str());
+                match progress {
+                    Some(progress) => table.insert(key, serde_json::to_string(progress)?.as_str())?,
+                    None => table.remove(key)?,
+                };
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,33 @@
+//! Helpers for the unit tests.
+
+use std::ops::ControlFlow;
+
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::model::{Batches, Template, Value};
+
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(9667), failure_persistence: None, ..Config::default() }
+}
+
+/// One row whose values all equal its time.
+pub fn row(device: &str, names: &[&str], time: i64) -> Batches {
+    let mut batches = Batches::default();
+    let mut writer = batches.begin(device, names, [time].into_iter());
+    for _ in names {
+        writer.values([Some(&Value::Int64(time))].into_iter());
+    }
+    drop(writer);
+    batches
+}
+
+/// Every point as its template object.
+pub fn lines(batches: &Batches) -> Vec<String> {
+    let mut out = Vec::new();
+    for batch in batches.iter() {
+        let all: Vec<u32> = (0..batch.columns().count() as u32).collect();
+        let _ =
+            Template::default().render(&batch, &all, 0, b'\n', &mut out, |_, _| ControlFlow::Continue(()));
+    }
+    String::from_utf8(out).unwrap().lines().map(String::from).collect()
+}
