@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
+use hyper::StatusCode;
+use hyper::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
 
 use crate::metrics::Metrics;

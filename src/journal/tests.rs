@@ -88,10 +88,11 @@ fn a_flipped_bit_costs_one_frame_and_the_source_resumes_before_it() {
 fn a_full_journal_waits_for_room_and_marks_outlive_their_segment() {
     let dir = tempfile::tempdir().unwrap();
     let (events, received) = mpsc::channel();
-    let notify = move |event| drop(events.send(event));
+    let notify = move |event| events.send(event).unwrap();
     let (journal, _) = Journal::open(dir.path(), 1000, 0, Metrics::default().journal(), notify).unwrap();
     let once = Draft::only_marks(Marks::from([("once".into(), vec![7])]));
     journal.append(once).blocking_recv().unwrap();
+    assert_eq!(received.recv(), Ok(Event::Synced));
     let mut waited = 0;
     for number in 1..=30 {
         let mut receipt = journal.append(draft(number));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::error;
@@ -16,7 +16,6 @@ use tracing::error;
 use super::Storage;
 use super::dispatcher::{Dispatcher, Resumed, Step};
 use super::keeper::Keeper;
-use super::queue::Queue;
 use super::resume::{self, Extent};
 use super::route::{Lane, RoomSignal, Route};
 use super::sender::{Halt, Phase, Sender};
@@ -65,7 +64,9 @@ impl Delivery {
         let room = RoomSignal { lanes: have_room, bell: storage.dispatcher_bell.clone() };
         let lanes: Vec<_> = routes
             .iter()
-            .flat_map(|Resumed { route, .. }| route.lanes.clone().map(|number| lane(number, route, &room)))
+            .flat_map(|Resumed { route, .. }| {
+                route.lanes.clone().map(|number| Lane::new(number, route, &room))
+            })
             .collect();
         let phase = watch::Sender::new(Phase::Running);
         let senders = spawn_senders(config, sinks, &lanes, storage, metrics, &phase)?;
@@ -191,18 +192,6 @@ fn resume_routes(config: &Config, storage: &Storage, metrics: &Metrics) -> anyho
         .store
         .save_progress(configured.chain(orphans.iter().map(|(name, kept)| (*name, kept.as_ref()))))?;
     Ok(routes)
-}
-
-fn lane(number: usize, route: &Arc<Route>, room: &RoomSignal) -> Arc<Lane> {
-    let queue = Mutex::new(Queue::new(route.settings));
-    Arc::new(Lane {
-        number,
-        route: route.clone(),
-        queue,
-        filled: Notify::new(),
-        given_up: false.into(),
-        room: room.clone(),
-    })
 }
 
 fn spawn_senders(

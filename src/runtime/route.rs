@@ -50,6 +50,17 @@ pub struct RoomSignal {
 }
 
 impl Lane {
+    pub fn new(number: usize, route: &Arc<Route>, room: &RoomSignal) -> Arc<Self> {
+        Arc::new(Self {
+            number,
+            route: route.clone(),
+            queue: Mutex::new(Queue::new(route.settings)),
+            filled: Notify::new(),
+            given_up: false.into(),
+            room: room.clone(),
+        })
+    }
+
     /// Runs a change that takes points out, and that returns how many of them it dropped.
     pub fn release(&self, change: impl FnOnce(&mut Queue) -> usize) {
         let mut queue = self.queue.lock();

@@ -1,1 +1,193 @@
+//! Drives the dispatcher by hand, in seeded random orders, with the test standing in for the senders.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, SystemTime};
+
+use fastrand::Rng;
+
+use super::dispatcher::{Dispatcher, Resumed};
+use super::resume::{self, Extent};
+use super::route::{Lane, RoomSignal, Route};
+use crate::bell::Bell;
+use crate::config::{QueueSettings, Trigger};
+use crate::journal::{Draft, Journal, Marks};
+use crate::metrics::Metrics;
+use crate::model::{Batches, Precision, Value};
+use crate::store::{Progress, RouteName, Selector};
+
+const PATHS: [&str; 3] = ["root", "root.*.b", "root.d1"];
+
+/// Each device's times and measurements, in order.
+type Points = BTreeMap<String, Vec<(i64, String)>>;
+
+struct World {
+    rng: Rng,
+    journal: Journal,
+    dispatcher: Dispatcher,
+    lanes: Vec<Arc<Lane>>,
+    clock: i64,
+    expected: [Points; 3],
+    delivered: [Points; 3],
+    _dir: tempfile::TempDir,
+}
+
+fn start(journal: &Journal, saved: Vec<Progress>, rng: &mut Rng) -> (Dispatcher, Vec<Arc<Lane>>) {
+    let (have_room, room_signals) = mpsc::channel();
+    let room = RoomSignal { lanes: have_room, bell: Bell::default() };
+    let extent = Extent { floor: journal.floor(), head: journal.head() };
+    let (mut routes, mut lanes, mut saved) = (Vec::new(), Vec::new(), saved.into_iter());
+    for (number, path) in PATHS.iter().enumerate() {
+        let queues = QueueSettings {
+            number: rng.usize(1..5),
+            size: rng.usize(1..30),
+            batch_size: rng.usize(1..10),
+            batch_bytes: rng.usize(1..1000),
+            linger: Duration::ZERO,
+        };
+        let selector = Selector { path: path.parse().unwrap(), sources: None };
+        let trigger = Trigger { selector, sinks: Vec::new(), queues, stop_if_exception: false };
+        let name = RouteName { trigger: number.to_string(), sink: String::new() };
+        let progress = resume::configured(&name, saved.next(), &trigger, extent);
+        let metrics = Metrics::default().route("", "");
+        let route = Arc::new(Route {
+            name,
+            settings: queues,
+            metrics,
+            lanes: lanes.len()..lanes.len() + queues.number,
+        });
+        lanes.extend(route.lanes.clone().map(|number| Lane::new(number, &route, &room)));
+        routes.push(Resumed { route, progress });
+    }
+    (Dispatcher::new(journal.clone(), routes, lanes.clone(), room_signals), lanes)
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let (dir, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
+        let (journal, _) =
+            Journal::open(dir.path(), 1 << 30, 0, Metrics::default().journal(), |_| {}).unwrap();
+        let (dispatcher, lanes) = start(&journal, Vec::new(), &mut rng);
+        let (expected, delivered) = Default::default();
+        Self { rng, journal, dispatcher, lanes, clock: 0, expected, delivered, _dir: dir }
+    }
+
+    fn append(&mut self) {
+        let mut batches = Batches::default();
+        for _ in 0..self.rng.usize(1..6) {
+            let device = format!("root.d{}", self.rng.u8(0..6));
+            let times: Vec<_> = (self.clock..self.clock + self.rng.i64(1..9)).collect();
+            self.clock += 10;
+            let present: Vec<[bool; 2]> =
+                times.iter().map(|_| [0; 2].map(|_| self.rng.u8(0..4) > 0)).collect();
+            let mut writer = batches.begin(&device, ["a", "b"], times.iter().copied());
+            for column in 0..2 {
+                writer.values(present.iter().map(|row| row[column].then_some(&Value::Int32(1))));
+            }
+            for (time, row) in times.iter().zip(&present) {
+                for (name, _) in ["a", "b"].into_iter().zip(row).filter(|(_, present)| **present) {
+                    let matches = [true, name == "b", device == "root.d1"];
+                    for (expected, _) in self.expected.iter_mut().zip(matches).filter(|(_, matches)| *matches)
+                    {
+                        expected.entry(device.clone()).or_default().push((*time, name.into()));
+                    }
+                }
+            }
+        }
+        let draft = Draft::new("db", Precision::Ms, SystemTime::now(), Marks::new(), &batches);
+        self.journal.append(draft).blocking_recv().unwrap();
+    }
+
+    fn send(&mut self, lane: usize, succeeds: bool) {
+        let lane = &self.lanes[lane];
+        let settings = lane.route.settings;
+        let Some(message) = lane.queue.lock().begin_send(settings.batch_size, usize::MAX) else { return };
+        assert!(lane.queue.lock().len() <= settings.size);
+        assert!(message.points() == 1 || message.body().len() <= settings.batch_bytes);
+        let points: Vec<serde_json::Value> = serde_json::from_slice(&message.body()).unwrap();
+        let delivered = &mut self.delivered[lane.route.name.trigger.parse::<usize>().unwrap()];
+        for point in points.iter().filter(|_| succeeds) {
+            let text = |key: &str| point[key].as_str().unwrap().to_owned();
+            let time = point["timestamp"].as_i64().unwrap();
+            delivered.entry(text("device")).or_default().push((time, text("measurement")));
+        }
+        lane.release(|queue| queue.end_send(if succeeds { points.len() } else { 0 }));
+    }
+
+    fn act(&mut self) {
+        match self.rng.u8(0..40) {
+            0 => self.append(),
+            1..15 => drop(self.dispatcher.step().unwrap()),
+            action => {
+                let lane = self.rng.usize(..self.lanes.len());
+                self.send(lane, action > 20);
+            }
+        }
+    }
+
+    fn restart(&mut self) {
+        let saved = self.dispatcher.progress().map(|(_, progress)| progress).collect();
+        (self.dispatcher, self.lanes) = start(&self.journal, saved, &mut self.rng);
+    }
+
+    /// Serves these lanes, and no others, until they are through with the journal.
+    fn drain(&mut self, lanes: std::ops::Range<usize>) {
+        let deadline = std::time::Instant::now() + Duration::from_secs(60);
+        while lanes.clone().any(|lane| self.dispatcher.checkpoint(lane).frame < self.journal.head()) {
+            assert!(std::time::Instant::now() < deadline, "delivery is stuck");
+            self.dispatcher.step().unwrap();
+            lanes.clone().for_each(|lane| self.send(lane, true));
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.journal.close();
+    }
+}
+
+#[test]
+fn each_point_is_delivered_once_and_in_order_across_restarts_with_other_queues() {
+    for seed in 0..40 {
+        let mut world = World::new(seed);
+        for _ in 0..8 {
+            (0..150).for_each(|_| world.act());
+            world.restart();
+        }
+        world.drain(0..world.lanes.len());
+        assert_eq!(world.delivered, world.expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_lane_that_never_empties_holds_back_no_other() {
+    for seed in 0..10 {
+        let mut world = World::new(seed);
+        (0..30).for_each(|_| world.append());
+        world.drain(1..world.lanes.len());
+        assert_eq!(world.delivered[1..], world.expected[1..], "seed {seed}");
+        world.drain(0..1);
+        assert_eq!(world.delivered, world.expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn what_a_full_journal_drops_is_counted_to_the_point() {
+    for seed in 0..40 {
+        let mut world = World::new(seed);
+        for _ in 0..4 {
+            (0..3).for_each(|_| world.append());
+            let floor = world.journal.head();
+            (0..100).for_each(|_| world.act());
+            world.dispatcher.drop_before(floor).unwrap();
+        }
+        world.drain(0..world.lanes.len());
+        let count = |points: &Points| points.values().map(Vec::len).sum::<usize>() as u64;
+        for (number, (route, _)) in world.dispatcher.progress().enumerate() {
+            let (written, delivered) = (count(&world.expected[number]), count(&world.delivered[number]));
+            assert_eq!(route.metrics.matched.get(), written, "seed {seed}");
+            assert_eq!(route.metrics.dropped_journal_full.get(), written - delivered, "seed {seed}");
+        }
+    }
+}

@@ -1,1 +1,201 @@
+//! The reader of single files, on logs that real servers wrote. That they yield the written points is
+//! checked through the binary.
 
+use std::io::Cursor;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::log_reader::{FileState, Found, LogReader, Outcome};
+use crate::model::{Delete, DeleteTarget, TagFilter};
+use crate::testing::lines;
+
+const RELEASES: [&str; 5] = ["1.3.2-pre", "1.3.4-pre", "2.0.10", "2.0.11-pre", "2.0.12-repair"];
+
+#[derive(Debug, Default, PartialEq)]
+struct Read {
+    points: Vec<String>,
+    deletes: Vec<Delete>,
+    damage: Vec<u64>,
+}
+
+impl Read {
+    fn more(&mut self, reader: &mut LogReader, file: &[u8], state: FileState) -> Outcome {
+        let database = Arc::<str>::from("site");
+        // Each pass that pauses has moved on by megabytes, so a few more than one are a hang.
+        for _ in 0..100 {
+            let mut found = |found: Found<'_>| {
+                match found {
+                    Found::Entry { entry, batches, .. } => {
+                        self.points.extend(lines(batches));
+                        self.deletes.extend(entry.deletes);
+                    }
+                    Found::Damage { offset, .. } => self.damage.push(offset),
+                }
+                ControlFlow::Continue(())
+            };
+            let len = file.len() as u64;
+            match reader.read(Cursor::new(file), len, state, &mut |_| Some(database.clone()), &mut found) {
+                Ok(Outcome::Paused) => {}
+                outcome => return outcome.unwrap(),
+            }
+        }
+        panic!("the reader does not come to an end")
+    }
+
+    fn whole(file: &[u8], state: FileState) -> Self {
+        let mut read = Self::default();
+        let outcome = read.more(&mut LogReader::default(), file, state);
+        assert!(state != FileState::Rolled || outcome == Outcome::Ended);
+        read
+    }
+}
+
+fn fixture(release: &str, path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/iotdb-{release}/{path}"))
+}
+
+fn bytes(release: &str, path: &str) -> Vec<u8> {
+    std::fs::read(fixture(release, path)).unwrap()
+}
+
+fn all_files(release: &str) -> Vec<(PathBuf, Vec<u8>)> {
+    let listed = |dir: PathBuf| std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = listed(fixture(release, "wal")).flat_map(listed).collect();
+    paths.sort();
+    paths.into_iter().map(|path| (path.clone(), std::fs::read(path).unwrap())).collect()
+}
+
+/// Every offset of a small file, and a seeded sample of a large one's.
+fn offsets(len: usize, most: usize, rng: &mut fastrand::Rng) -> Vec<usize> {
+    let mut offsets = rng.choose_multiple(0..len, most);
+    offsets.sort_unstable();
+    offsets
+}
+
+#[test]
+fn a_file_that_grows_a_few_bytes_at_a_time_gives_the_same_points_and_no_damage() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (path, file) in RELEASES.into_iter().flat_map(all_files) {
+        let (mut read, mut reader) = (Read::default(), LogReader::default());
+        let mut lens = offsets(file.len(), 3000, &mut rng).into_iter().chain([file.len()]);
+        let has_ended = lens.any(|len| {
+            // A restart of ours keeps only the position.
+            if rng.u8(..) == 0 {
+                reader = LogReader::at(reader.position());
+            }
+            let state = if rng.bool() { FileState::Growing } else { FileState::Quiet };
+            read.more(&mut reader, &file[..len], state) == Outcome::Ended
+        });
+        if !has_ended {
+            read.more(&mut reader, &file, FileState::Quiet);
+        }
+        assert!(read == Read::whole(&file, FileState::Quiet) && read.damage.is_empty(), "{}", path.display());
+    }
+}
+
+#[test]
+fn a_position_in_a_torn_file_holds_in_its_repaired_twin() {
+    for release in RELEASES {
+        let [torn, repaired] =
+            ["torn", "wal"].map(|dir| bytes(release, &format!("{dir}/root.fleet-3/_4-4-1.wal")));
+        let expected = Read::whole(&repaired, FileState::Rolled);
+        for len in [torn.len() / 50, torn.len() / 2, torn.len()] {
+            let (mut read, mut reader) = (Read::default(), LogReader::default());
+            assert_eq!(read.more(&mut reader, &torn[..len], FileState::Quiet), Outcome::Waiting);
+            assert_eq!(
+                read.more(&mut LogReader::at(reader.position()), &repaired, FileState::Rolled),
+                Outcome::Ended
+            );
+            assert!(
+                read == expected && read.damage.is_empty() && !read.points.is_empty(),
+                "{release} at {len}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_cut_invents_nothing_and_in_a_closed_file_a_loss_is_reported() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for (path, file) in RELEASES.into_iter().flat_map(all_files) {
+        let whole = Read::whole(&file, FileState::Quiet);
+        for cut in offsets(file.len(), if file.len() < 7000 { 1000 } else { 30 }, &mut rng) {
+            let read = Read::whole(&file[..cut], FileState::Rolled);
+            let place = format!("{} cut at {cut}", path.display());
+            assert!(whole.points.starts_with(&read.points), "{place}");
+            // A file of only a head is how later releases close an empty one.
+            let looks_empty =
+                cut == 0 || &file[..cut.min(7)][1..] == b"2-WAL" || &file[..cut.min(7)][1..] == b"3-WAL";
+            assert!(read.points == whole.points || !read.damage.is_empty() || looks_empty, "{place}");
+        }
+    }
+}
+
+#[test]
+fn a_flipped_bit_never_keeps_the_reader_from_the_end() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let (mut flips, mut reported) = (0, 0);
+    for (_, mut file) in RELEASES.into_iter().flat_map(all_files) {
+        for at in offsets(file.len(), if file.len() < 7000 { 1000 } else { 20 }, &mut rng) {
+            let bit = 1 << rng.u8(..8);
+            file[at] ^= bit;
+            Read::whole(&file, FileState::Growing);
+            let read = Read::whole(&file, FileState::Rolled);
+            assert!(read.damage.iter().all(|offset| *offset <= file.len() as u64));
+            (flips, reported) = (flips + 1, reported + read.damage.len().min(1));
+            file[at] ^= bit;
+        }
+    }
+    // The log has no checksum, so a flip within a value cannot be seen.
+    assert!(reported > flips / 5, "{reported} of {flips}");
+}
+
+#[test]
+fn a_damaged_entry_costs_only_itself() {
+    for (release, first_entry) in [("1.3.2-pre", 0), ("1.3.4-pre", 11), ("2.0.11-pre", 11)] {
+        let mut file = bytes(release, "wal/root.plant-1/_0-0-1.wal");
+        let whole = Read::whole(&file, FileState::Rolled);
+        let mut first_points = 0;
+        let mut count_first = |found: Found<'_>| {
+            let Found::Entry { batches, .. } = found else { panic!() };
+            first_points = lines(batches).len();
+            ControlFlow::Break(())
+        };
+        let len = file.len() as u64;
+        LogReader::default()
+            .read(Cursor::new(&file), len, FileState::Rolled, &mut |_| None, &mut count_first)
+            .unwrap();
+        // The node type.
+        file[first_entry + 10] = 0x7f;
+        let read = Read::whole(&file, FileState::Rolled);
+        assert_eq!(read.damage, [first_entry.min(6) as u64], "{release}");
+        assert!(read.points == whole.points[first_points..], "{release}");
+    }
+}
+
+#[test]
+fn the_deletes_are_those_that_were_run() {
+    for release in RELEASES {
+        let files = all_files(release);
+        let deletes: Vec<_> =
+            files.iter().flat_map(|(_, file)| Read::whole(file, FileState::Quiet).deletes).collect();
+        let path = DeleteTarget::Path("root.plant.d1.int32_v".into());
+        assert!(
+            deletes.contains(&Delete { target: path, times: 1767225601000..=1767235601000 }),
+            "{release}"
+        );
+        if release.starts_with('2') {
+            let equals =
+                |segment, value: Option<&str>| TagFilter::Equals { segment, value: value.map(String::from) };
+            let both = TagFilter::AllOf(vec![equals(1, Some("south")), equals(2, Some("m2"))]);
+            for devices in [TagFilter::Any, both, equals(2, None)] {
+                let target = DeleteTarget::Table { table: "meters".into(), devices, columns: Vec::new() };
+                assert!(
+                    deletes.iter().any(|delete| delete.target == target),
+                    "{release}: {target:?} in {deletes:?}"
+                );
+            }
+        }
+    }
+}

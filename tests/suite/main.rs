@@ -1,0 +1,15 @@
+//! Tests of the real binary, with real servers. `scripts/install-servers` gets those.
+
+#![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helpers fail their test")]
+
+mod commands;
+mod conformance;
+mod delivery;
+mod http_sink;
+mod journal;
+mod live_iotdb;
+mod manual;
+mod mqtt_sink;
+mod mqtt_source;
+mod support;
+mod wal_source;

@@ -1,0 +1,102 @@
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::wait_until;
+
+/// A child whose stderr is collected, and shown if the test fails.
+pub struct Process {
+    child: Child,
+    name: String,
+    log: Arc<Mutex<String>>,
+    readers: Vec<JoinHandle<()>>,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        Self::start_reading(command, |_| {})
+    }
+
+    /// `on_line` gets each whole line of stdout.
+    pub fn start_reading(command: &mut Command, on_line: impl FnMut(&str) + Send + 'static) -> Self {
+        let name = command.get_program().to_string_lossy().into_owned();
+        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child =
+            child.unwrap_or_else(|cause| panic!("cannot run {name} ({cause}); run scripts/install-servers"));
+        let log = Arc::new(Mutex::new(String::new()));
+        let shared = log.clone();
+        let readers = vec![
+            read_lines(child.stdout.take().unwrap(), on_line),
+            read_lines(child.stderr.take().unwrap(), move |line| shared.lock().extend([line, "\n"])),
+        ];
+        Self { child, name, log, readers }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().clone()
+    }
+
+    /// Returns the first line that has `text`.
+    #[track_caller]
+    pub fn wait_for_log(&mut self, text: &str) -> String {
+        wait_until(&format!("{} to log {text:?}", self.name), || {
+            self.assert_running();
+            self.log.lock().contains(text)
+        });
+        self.log.lock().lines().find(|line| line.contains(text)).unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn assert_running(&mut self) {
+        assert_eq!(self.child.try_wait().unwrap(), None, "{} has ended", self.name);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Does not wait for the output to be read.
+    #[track_caller]
+    pub fn end(&mut self, signal: Signal) -> ExitStatus {
+        self.assert_running();
+        self.signal(signal);
+        wait_until(&format!("{} to end", self.name), || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+
+    pub fn finish_reading(&mut self) {
+        self.readers.drain(..).for_each(|reader| reader.join().unwrap());
+    }
+}
+
+fn read_lines(
+    pipe: impl Read + Send + 'static,
+    mut on_line: impl FnMut(&str) + Send + 'static,
+) -> JoinHandle<()> {
+    std::thread::spawn(move || {
+        let (mut pipe, mut line) = (BufReader::new(pipe), String::new());
+        while pipe.read_line(&mut line).is_ok() && line.pop() == Some('\n') {
+            on_line(&line);
+            line.clear();
+        }
+    })
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(30)..].join("\n"));
+        }
+    }
+}

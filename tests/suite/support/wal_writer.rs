@@ -1,0 +1,86 @@
+use std::fs::{self, File};
+use std::io::Write;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+const END_SEGMENT: [u8; 6] = [0, 0, 0, 0, 1, 0x82];
+
+/// Writes one node's files in the V2 framing, for loads and for moments that a live server cannot be
+/// held to. The decoder itself is checked on logs that real servers wrote.
+pub struct WalWriter {
+    dir: PathBuf,
+    file: File,
+    version: u64,
+    start_index: i64,
+    index: i64,
+    sizes: Vec<u32>,
+}
+
+impl WalWriter {
+    pub fn create(dir: &Path) -> Self {
+        fs::create_dir_all(dir).unwrap();
+        let file = new_file(&dir.join("_0-0-1.wal"));
+        Self { dir: dir.into(), file, version: 0, start_index: 0, index: 0, sizes: Vec::new() }
+    }
+
+    /// The open file.
+    pub fn path(&self) -> PathBuf {
+        self.dir.join(format!("_{}-{}-1.wal", self.version, self.start_index))
+    }
+
+    /// One INT64 measurement, `s`, whose values equal their times.
+    pub fn write(&mut self, device: &str, times: Range<i64>) {
+        let values = times.clone().flat_map(i64::to_be_bytes).collect();
+        self.tablet(device, times, &[("s".into(), 2, values)]);
+    }
+
+    pub fn write_text(&mut self, device: &str, times: Range<i64>, text: &str) {
+        let values = prefixed(text).repeat(times.clone().count());
+        self.tablet(device, times, &[("s".into(), 5, values)]);
+    }
+
+    /// Each column is its name, IoTDB's code for its type, and its values.
+    pub fn tablet(&mut self, device: &str, times: Range<i64>, columns: &[(String, u8, Vec<u8>)]) {
+        self.index += 1;
+        let mut entry =
+            [&[5][..], &1i64.to_be_bytes(), &[0, 13], &self.index.to_be_bytes(), &prefixed(device)].concat();
+        entry.extend((columns.len() as u32).to_be_bytes());
+        for (name, type_code, _) in columns {
+            entry.extend([&prefixed(name)[..], &[*type_code], &[0; 6]].concat());
+        }
+        entry.extend((times.clone().count() as u32).to_be_bytes());
+        entry.extend(times.flat_map(i64::to_be_bytes));
+        entry.push(0);
+        columns.iter().for_each(|(_, _, values)| entry.extend_from_slice(values));
+        entry.push(0);
+        let separator = [&[9][..], &[0xff; 8], &[0, 97], &[0xff; 8]].concat();
+        let sizes = [entry.len() as u32, separator.len() as u32];
+        self.sizes.extend(sizes);
+        self.file
+            .write_all(&[&[0][..], &(sizes[0] + sizes[1]).to_be_bytes(), &entry, &separator].concat())
+            .unwrap();
+    }
+
+    /// Closes the file and opens the next. Returns the closed one.
+    pub fn roll(&mut self) -> PathBuf {
+        let mut metadata =
+            [&(self.start_index + 1).to_be_bytes()[..], &(self.sizes.len() as u32).to_be_bytes()].concat();
+        metadata.extend(self.sizes.drain(..).flat_map(u32::to_be_bytes));
+        let len = (metadata.len() as u32).to_be_bytes();
+        self.file.write_all(&[&END_SEGMENT[..], &metadata, &len, b"V2-WAL"].concat()).unwrap();
+        let closed = self.path();
+        (self.version, self.start_index) = (self.version + 1, self.index);
+        self.file = new_file(&self.path());
+        closed
+    }
+}
+
+fn new_file(path: &Path) -> File {
+    let mut file = File::create_new(path).unwrap();
+    file.write_all(b"V2-WAL").unwrap();
+    file
+}
+
+fn prefixed(text: &str) -> Vec<u8> {
+    [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()
+}
