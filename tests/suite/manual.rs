@@ -1,1 +1,83 @@
+//! What the README and the docs print is true.
 
+use std::collections::BTreeSet;
+use std::fs;
+
+use crate::support::*;
+
+fn page(path: &str) -> String {
+    fs::read_to_string(project(path)).unwrap()
+}
+
+fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+    page.split("```")
+        .skip(1)
+        .step_by(2)
+        .filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+}
+
+/// Certificates that an example names lie beside it.
+#[track_caller]
+fn assert_valid(config: &str, certificates: &Certificates) {
+    let path = certificates.path("example.toml");
+    fs::write(&path, config).unwrap();
+    let output = afterwrite().args(["check", "--config", &path]).env("HOOK_TOKEN", "t").output().unwrap();
+    assert!(output.status.success(), "{}in:\n{config}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn the_demo_prints_what_the_readme_shows() {
+    let readme = page("README.md");
+    let command = readme.lines().find_map(|line| line.strip_prefix("cargo run --release -- ")).unwrap();
+    let output = afterwrite().args(command.split(' ')).current_dir(project("")).output().unwrap();
+    assert!(output.status.success());
+    assert_eq!(str::from_utf8(&output.stdout).ok(), blocks(&readme, "json").next());
+}
+
+#[test]
+fn the_shipped_configuration_is_valid_with_and_without_its_commented_settings() {
+    let (config, certificates) = (page("config/afterwrite.toml"), Certificates::make());
+    let uncommented = config
+        .lines()
+        .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
+    assert_valid(&config, &certificates);
+    assert_valid(&uncommented.collect::<Vec<_>>().join("\n"), &certificates);
+}
+
+#[test]
+fn every_configuration_in_the_docs_is_valid() {
+    let pages = listed(&project("docs")).into_iter().chain([project("README.md")]);
+    let pages: Vec<_> = pages.map(|path| fs::read_to_string(path).unwrap()).collect();
+    let (examples, certificates) =
+        (Vec::from_iter(pages.iter().flat_map(|page| blocks(page, "toml"))), Certificates::make());
+    assert!(examples.len() >= 5);
+    examples.iter().for_each(|example| assert_valid(example, &certificates));
+}
+
+#[test]
+fn the_docs_list_exactly_the_metrics_that_are_served() {
+    let broker = Mosquitto::start();
+    let sources = format!("{}{}", Sidecar::WAL_SOURCE, broker.source("in", ""));
+    let served = Sidecar::new(&Sidecar::route(&sources, "type = 'stdout'", "")).started().get("/metrics").1;
+    let served = served.lines().filter_map(|line| line.strip_prefix("# TYPE afterwrite_")?.split(' ').next());
+    let docs = page("docs/metrics.md");
+    let first_cells = docs.lines().filter_map(|line| line.split('|').nth(1));
+    let listed = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
+    assert_eq!(
+        BTreeSet::from_iter(listed.filter(|name| !name.starts_with('/'))),
+        BTreeSet::from_iter(served.filter(|name| !name.starts_with("process_")))
+    );
+}
+
+#[test]
+#[ignore]
+fn tmp_make_demo() {
+    let iotdb = Iotdb::start(1, "delete_wal_files_period_in_ms=100000000");
+    page("demo/writes.sql").lines().for_each(|sql| iotdb.nodes[0].sql(sql));
+    std::process::Command::new("cp")
+        .arg("-r")
+        .arg(iotdb.nodes[0].home.join("data/datanode/wal"))
+        .arg(project("demo"))
+        .status()
+        .unwrap();
+}

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 use std::process::{Command, Output};
+use std::time::Duration;
 
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 use rustix::process::Signal;
@@ -161,6 +162,13 @@ impl Sidecar {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process().id())).unwrap();
         let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn cpu_time(&mut self) -> Duration {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process().id())).unwrap();
+        let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+        Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum())
     }
 
     /// Each one's id, description and payload. The process must have stopped.

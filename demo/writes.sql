@@ -1,0 +1,5 @@
+insert into root.plant.boiler(time, temperature, running) values (1767225600000, 81.5, true)
+insert into root.plant.boiler(time, temperature, running) values (1767225601000, 96.25, true)
+insert into root.plant.`pump-2`(time, pressure, state) values (1767225601500, 3.2, 'priming')
+insert into root.office.hall(time, temperature) values (1767225602000, 21.0)
+insert into root.plant.boiler(time, temperature, running) values (1767225602000, 104.0, false)
