@@ -23,7 +23,8 @@ impl Workload {
         node.sql("create timeseries root.plant.typed.day with datatype=DATE");
         node.sql("create timeseries root.plant.typed.raw with datatype=BLOB");
         node.table_sql("", "create database site");
-        let columns = "region string id, unit string id, model string attribute, volts double measurement, note text measurement";
+        let columns =
+            "region string tag, unit string tag, model string attribute, volts double field, note text field";
         node.table_sql("site", &format!("create table meters ({columns})"));
     }
 
@@ -225,8 +226,10 @@ fn a_name_gets_the_same_backquotes_by_mqtt_as_in_iotdb() {
         (&iotdb.nodes[0], |source: &str| Sidecar::new(&Sidecar::route(source, "type = 'stdout'", "")));
     let sidecars = [printing(&node.source()).started(), printing(&broker.source("in", "")).started()];
     for (time, name) in names.iter().enumerate() {
-        node.sql(&format!("insert into root.sg.`{name}`(time, `{name}`) values ({time}, true)"));
-        let row = json!({ "device": format!("root.sg.{name}"), "measurement": name, "timestamp": time, "value": true });
+        // IoTDB takes a measurement of that name for the time column.
+        let measurement = if *name == "time" { "s" } else { name };
+        node.sql(&format!("insert into root.sg.`{name}`(time, `{measurement}`) values ({time}, true)"));
+        let row = json!({ "device": format!("root.sg.{name}"), "measurement": measurement, "timestamp": time, "value": true });
         broker.publish("in", &row.to_string());
     }
     let [logged, published] = sidecars.each_ref().map(|sidecar| sidecar.stdout.wait_for(names.len()));

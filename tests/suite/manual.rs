@@ -68,16 +68,3 @@ fn the_docs_list_exactly_the_metrics_that_are_served() {
         BTreeSet::from_iter(served.filter(|name| !name.starts_with("process_")))
     );
 }
-
-#[test]
-#[ignore]
-fn tmp_make_demo() {
-    let iotdb = Iotdb::start(1, "delete_wal_files_period_in_ms=100000000");
-    page("demo/writes.sql").lines().for_each(|sql| iotdb.nodes[0].sql(sql));
-    std::process::Command::new("cp")
-        .arg("-r")
-        .arg(iotdb.nodes[0].home.join("data/datanode/wal"))
-        .arg(project("demo"))
-        .status()
-        .unwrap();
-}

@@ -40,7 +40,7 @@ impl Mosquitto {
         let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
         let passwords = dir.path().join("passwords");
         let made = Command::new("mosquitto_passwd")
-            .arg("-cb")
+            .args(["-c", "-b"])
             .arg(&passwords)
             .args(["app", Self::PASSWORD])
             .status();
