@@ -48,7 +48,7 @@ pub fn unquote(node: &str) -> Cow<'_, str> {
 
 /// Makes any text one node.
 pub fn quote(text: &str) -> Cow<'_, str> {
-    let reserved = ["root", "time", "timestamp"].iter().any(|word| word.eq_ignore_ascii_case(text));
+    let reserved = ["time", "timestamp"].iter().any(|word| word.eq_ignore_ascii_case(text));
     if text.is_empty() || reserved || !is_bare(text) || reads_as_number(text) {
         format!("`{}`", text.replace('`', "``")).into()
     } else {
@@ -120,8 +120,16 @@ fn inside_backquotes(node: &str) -> Option<&str> {
     node.strip_prefix('`')?.strip_suffix('`')
 }
 
+/// As in IoTDB, that includes Java's literals such as `1f` and `01L`, but not `0f`.
 fn reads_as_number(text: &str) -> bool {
-    text.starts_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok()
+    let is_number =
+        |text: &str| text.starts_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok();
+    let literal = text.trim_start_matches('0');
+    is_number(text)
+        || literal.strip_suffix(['d', 'D', 'f', 'F']).is_some_and(is_number)
+        || literal
+            .strip_suffix(['l', 'L'])
+            .is_some_and(|digits| is_number(digits) && !digits.contains(['e', 'E']))
 }
 
 #[cfg(test)]

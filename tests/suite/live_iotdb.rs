@@ -60,7 +60,8 @@ impl Workload {
 
     fn tablet(&mut self, node: &DataNode, device: &str, rows: usize, aligned: bool) {
         let times: Vec<_> = (0..rows).map(|_| self.tick()).collect();
-        let columns: [(_, _, fn(&mut fastrand::Rng) -> Value); 6] = [
+        type Draw = fn(&mut fastrand::Rng) -> Value;
+        let columns: [(_, _, Draw); 6] = [
             ("ok", "BOOLEAN", |rng| rng.bool().into()),
             ("count", "INT32", |rng| rng.i32(..).into()),
             ("total", "INT64", |rng| rng.i64(..).into()),
@@ -219,17 +220,15 @@ fn in_a_replicated_cluster_each_write_is_forwarded_once() {
 fn a_name_gets_the_same_backquotes_by_mqtt_as_in_iotdb() {
     let names = [
         "a", "1", "01", "1e3", "1E3", "1d", "1f", "0x1F", "1_0", "1st", "e3", "NaN", "温度", "é", "a-b",
-        "time", "root",
+        "root", "0", "00", "0d", "0e3", "01F", "1L", "1e3L", "1e3D", "1e", "1h",
     ];
     let (iotdb, broker) = (Iotdb::start(1, ""), Mosquitto::start());
     let (node, printing) =
         (&iotdb.nodes[0], |source: &str| Sidecar::new(&Sidecar::route(source, "type = 'stdout'", "")));
     let sidecars = [printing(&node.source()).started(), printing(&broker.source("in", "")).started()];
     for (time, name) in names.iter().enumerate() {
-        // IoTDB takes a measurement of that name for the time column.
-        let measurement = if *name == "time" { "s" } else { name };
-        node.sql(&format!("insert into root.sg.`{name}`(time, `{measurement}`) values ({time}, true)"));
-        let row = json!({ "device": format!("root.sg.{name}"), "measurement": measurement, "timestamp": time, "value": true });
+        node.sql(&format!("insert into root.sg.`{name}`(time, `{name}`) values ({time}, true)"));
+        let row = json!({ "device": format!("root.sg.{name}"), "measurement": name, "timestamp": time, "value": true });
         broker.publish("in", &row.to_string());
     }
     let [logged, published] = sidecars.each_ref().map(|sidecar| sidecar.stdout.wait_for(names.len()));

@@ -48,7 +48,9 @@ pub fn assert_same_points(got: &[Point], expected: &[Point]) {
 
 /// The messages that a receiver accepted.
 #[derive(Clone, Default)]
-pub struct Received(Arc<Mutex<Vec<(String, Vec<Point>)>>>);
+pub struct Received(Arc<Mutex<Vec<Message>>>);
+
+type Message = (String, Vec<Point>);
 
 impl Received {
     pub fn push(&self, body: &[u8]) {
