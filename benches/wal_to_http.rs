@@ -8,12 +8,14 @@
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use support::{Receiver, Sidecar, http_client, wait_until};
+use support::{Receiver, Sidecar, wait_until};
 
 const DEVICES: usize = 100;
 const MEASUREMENTS: usize = 10;
@@ -109,16 +111,22 @@ fn write_backlog(sidecar: &Sidecar, points: usize, rows: usize) -> usize {
     writes * rows * MEASUREMENTS
 }
 
+/// Writes finished requests to plain sockets, so that the receiver is all that it waits for.
 fn post_bare(port: u16, counter: &Counter, points: usize) -> Duration {
-    let (bodies, url) = (counter.sample.lock().clone(), format!("http://127.0.0.1:{port}/in"));
+    let request = |body: &Vec<u8>| {
+        [format!("POST /in HTTP/1.1\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()
+    };
+    let requests: Vec<_> = counter.sample.lock().iter().map(request).collect();
     let start = Instant::now();
     std::thread::scope(|scope| {
         for _ in 0..CONNECTIONS {
             scope.spawn(|| {
-                let client = http_client();
-                for body in bodies.iter().cycle().take_while(|_| counter.points.load(SeqCst) < points) {
-                    let mut reply = client.post(&url).content_type("application/json").send(body).unwrap();
-                    reply.body_mut().read_to_vec().unwrap();
+                let (mut stream, mut reply) = (TcpStream::connect(("127.0.0.1", port)).unwrap(), [0; 256]);
+                stream.set_nodelay(true).unwrap();
+                for request in requests.iter().cycle().take_while(|_| counter.points.load(SeqCst) < points) {
+                    stream.write_all(request).unwrap();
+                    let len = stream.read(&mut reply).unwrap();
+                    assert!(reply[..len].starts_with(b"HTTP/1.1 200") && reply[..len].ends_with(b"\r\n\r\n"));
                 }
             });
         }

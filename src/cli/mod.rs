@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::config::{Config, ConfigError};
+use crate::store::VERIFYING_THREAD;
 
 /// Triggers that run after the write, outside the database.
 #[derive(Parser)]
@@ -71,7 +72,9 @@ fn on_one_thread(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::R
 fn exit_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::exit(101);
+        if std::thread::current().name() != Some(VERIFYING_THREAD) {
+            report(panic);
+            std::process::exit(101);
+        }
     }));
 }

@@ -16,6 +16,9 @@ use redb::{Database, ReadableTable, TableDefinition, WriteTransaction};
 pub use dead_letters::{DeadLetter, DeadLetters, Origin};
 pub use progress::{Position, Progress, RouteName, Selector, Span};
 
+/// A panic on this thread is turned into an error.
+pub const VERIFYING_THREAD: &str = "verify-store";
+
 const FORMAT: u64 = 1;
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const CACHE_BYTES: usize = 1 << 20;
@@ -37,7 +40,10 @@ impl Store {
         if !path.exists() {
             create(&path).with_context(|| format!("cannot create {}", path.display()))?;
         }
-        let mut store = Self { path, database: Mutex::new(None), instance: 0, _lock: lock };
+        let database = open_verified(&path).with_context(|| {
+            format!("cannot use {}; restore it, or remove it to start without its progress", path.display())
+        })?;
+        let mut store = Self { path, database: Mutex::new(Some(database)), instance: 0, _lock: lock };
         let (format, instance) = store.write(|transaction| {
             let meta = transaction.open_table(META)?;
             let get = |key| anyhow::Ok(meta.get(key)?.context("it is not afterwrite's")?.value());
@@ -83,6 +89,20 @@ fn lock(data_dir: &Path) -> anyhow::Result<File> {
     }
 }
 
+/// redb trusts a file that was closed cleanly, and can panic on one that was damaged since.
+fn open_verified(path: &Path) -> anyhow::Result<Database> {
+    let verify = || {
+        let mut database = Database::builder().set_cache_size(CACHE_BYTES).open(path)?;
+        database.check_integrity()?;
+        Ok(database)
+    };
+    std::thread::scope(|scope| {
+        let verifying =
+            std::thread::Builder::new().name(VERIFYING_THREAD.into()).spawn_scoped(scope, verify)?;
+        verifying.join().ok().context("it is damaged")?
+    })
+}
+
 /// The file gets its name only when it is complete, so a crash here leaves nothing unreadable.
 fn create(path: &Path) -> anyhow::Result<()> {
     let draft = path.with_extension("new");
@@ -111,5 +131,25 @@ mod tests {
         drop(store);
         let error = Store::open(dir.path()).err().unwrap().to_string();
         assert!(error.contains("format 2, which a newer afterwrite wrote"), "{error}");
+    }
+
+    #[test]
+    fn a_flipped_bit_is_refused_or_changes_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let name = RouteName { trigger: "t".into(), sink: "s".into() };
+        let progress = Progress { queues: vec![Position::at_frame(123_456_789); 8], ..Progress::default() };
+        Store::open(dir.path()).unwrap().save_progress([(&name, Some(&progress))]).unwrap();
+        let (path, mut rng) = (dir.path().join("state.redb"), fastrand::Rng::with_seed(1));
+        let whole = fs::read(&path).unwrap();
+        let in_use: Vec<_> = (0..whole.len()).filter(|at| whole[*at] != 0).collect();
+        let digit = whole.windows(9).position(|bytes| bytes == b"123456789").unwrap();
+        for at in std::iter::repeat_with(|| in_use[rng.usize(..in_use.len())]).take(300).chain([digit]) {
+            let mut damaged = whole.clone();
+            *damaged.get_mut(at).unwrap() ^= 1;
+            fs::write(&path, damaged).unwrap();
+            if let Ok(store) = Store::open(dir.path()) {
+                assert_eq!(store.progress().unwrap().get(&name), Some(&progress), "at {at}");
+            }
+        }
     }
 }
