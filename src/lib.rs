@@ -2,7 +2,8 @@
 //!
 //! The product is the `afterwrite` command, and this library only its inside. A point passes through
 //! the modules in this order: a `source` reads it, the `journal` makes it durable, the `runtime`
-//! matches and queues it, and a `sink` delivers it. `model` has what they all speak of, and `store`
+//! matches and queues it, after any `trigger` logic, and a `sink` delivers it.
+//! `model` has what they all speak of, and `store`
 //! what they must remember.
 
 #![deny(clippy::indexing_slicing)]
@@ -19,9 +20,11 @@ mod runtime;
 mod setting;
 mod sink;
 mod source;
+mod sql;
 mod store;
 #[cfg(test)]
 mod testing;
 mod throttle;
+mod trigger;
 
 pub use cli::main;

@@ -76,6 +76,52 @@ pub struct RouteMetrics {
     pub lag_bytes: IntGauge,
 }
 
+/// Why a trigger's logic left out a point or a window.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Skip {
+    Where,
+    Having,
+    Null,
+    Mismatch,
+    Late,
+    Future,
+    Dropped,
+}
+
+impl Skip {
+    /// The labels, in the order above.
+    pub const ALL: [&str; 7] = ["where", "having", "null", "mismatch", "late", "future", "dropped"];
+}
+
+/// For a trigger that has logic.
+#[derive(Clone)]
+pub struct TriggerMetrics {
+    pub points_in: IntCounter,
+    pub points_out: IntCounter,
+    pub windows: IntCounter,
+    pub skipped: [IntCounter; Skip::ALL.len()],
+    pub dead_lettered: IntCounter,
+    pub script_errors: IntCounter,
+    pub alerts_firing: IntGauge,
+    pub state_entries: IntGauge,
+    pub state_size: IntGauge,
+    pub evicted_for_room: IntCounter,
+    pub expired: IntCounter,
+}
+
+impl Default for TriggerMetrics {
+    fn default() -> Self {
+        Metrics::default().trigger("")
+    }
+}
+
+/// For logic's own place in the journal.
+#[derive(Clone)]
+pub struct StageMetrics {
+    pub lag: IntGauge,
+    pub dropped_journal_full: IntCounter,
+}
+
 pub struct SinkMetrics {
     pub up: IntGauge,
     pub latency: Histogram,
@@ -144,6 +190,51 @@ impl Metrics {
 
     pub fn trigger_halted(&self, name: &str) -> IntGauge {
         self.labelled(&[("trigger", name)]).gauge("trigger_halted", "1 once stop_if_exception has halted it.")
+    }
+
+    pub fn trigger(&self, name: &str) -> TriggerMetrics {
+        let trigger = self.labelled(&[("trigger", name)]);
+        let evictions = |reason| {
+            trigger.reason(reason).counter("trigger_evictions_total", "Entries of state that were forgotten.")
+        };
+        TriggerMetrics {
+            points_in: trigger.counter("trigger_points_in_total", "Points that a trigger's logic took."),
+            points_out: trigger.counter("trigger_points_out_total", "Points that a trigger's logic put out."),
+            windows: trigger.counter("trigger_windows_total", "Windows that were closed."),
+            skipped: Skip::ALL.map(|reason| {
+                trigger
+                    .reason(reason)
+                    .counter("trigger_skipped_total", "Points or windows that a trigger's logic left out.")
+            }),
+            dead_lettered: trigger
+                .counter("trigger_dead_lettered_total", "Points that a trigger's logic failed on."),
+            script_errors: trigger.counter(
+                "trigger_script_errors_total",
+                "Failures of a script that had no point to dead-letter.",
+            ),
+            alerts_firing: trigger.gauge("trigger_alerts_firing", "Alerts that are firing."),
+            state_entries: trigger
+                .gauge("trigger_state_entries", "Series, devices and alerts in a trigger's state."),
+            state_size: trigger.gauge("trigger_state_bytes", "Their size, as state.max_size counts it."),
+            evicted_for_room: evictions("max_size"),
+            expired: evictions("expired"),
+        }
+    }
+
+    pub fn stage(&self, name: &str) -> StageMetrics {
+        let stage = self.labelled(&[("trigger", name)]);
+        StageMetrics {
+            lag: stage.gauge("trigger_lag_bytes", "Journal bytes that a trigger's logic has yet to read."),
+            dropped_journal_full: stage.reason("journal_full").counter(
+                "trigger_points_dropped_total",
+                "Points that left the journal before a trigger's logic read them.",
+            ),
+        }
+    }
+
+    pub fn alertmanager_up(&self, sink: &str, endpoint: &str) -> IntGauge {
+        self.labelled(&[("sink", sink), ("endpoint", endpoint)])
+            .gauge("alertmanager_up", "0 while the last post to this instance has failed.")
     }
 
     pub fn route(&self, trigger: &str, sink: &str) -> RouteMetrics {

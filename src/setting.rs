@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::{self, DeserializeOwned, IntoDeserializer};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Longer than anything a setting needs, and short enough to add to any clock.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
@@ -28,6 +28,19 @@ impl Invalid {
     /// Places the key under its table.
     pub fn under(self, table: &str) -> Self {
         Self { key: format!("{table}.{}", self.key).trim_end_matches('.').into(), ..self }
+    }
+}
+
+/// The end of a sentence about a name that is not among the `known`.
+pub fn suggest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let known: Vec<_> = known.collect();
+    let scored = known
+        .iter()
+        .map(|candidate| (strsim::jaro_winkler(&name.to_lowercase(), &candidate.to_lowercase()), candidate));
+    match scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((_, closest)) => format!("; did you mean `{closest}`?"),
+        None if known.is_empty() => String::new(),
+        None => format!("; expected one of: {}", known.join(", ")),
     }
 }
 
@@ -68,6 +81,13 @@ pub fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> 
         .collect()
 }
 
+/// [`list`] for a setting that may be left out.
+pub fn some_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    list(deserializer).map(Some)
+}
+
 /// A whole number from 1 to `MAX`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -90,8 +110,8 @@ impl<const MAX: usize> TryFrom<String> for Count<MAX> {
 }
 
 /// A duration with its unit, such as `5ms` or `24h`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Period(pub Duration);
 
 impl Period {
@@ -122,9 +142,15 @@ impl TryFrom<String> for Period {
     }
 }
 
+impl From<Period> for String {
+    fn from(period: Period) -> Self {
+        humantime::format_duration(period.0).to_string()
+    }
+}
+
 /// A number of bytes, such as `512KiB` or `10GB`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Size(pub u64);
 
 impl Size {
@@ -149,6 +175,12 @@ impl TryFrom<String> for Size {
     }
 }
 
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        size.0.to_string()
+    }
+}
+
 thread_local! {
     /// serde passes no context to a value, so the folder of the file being read waits here.
     static BASE: RefCell<PathBuf> = RefCell::default();
@@ -163,6 +195,10 @@ impl FilePath {
     /// Applies to the paths that this thread reads from now on.
     pub fn start_at(folder: &Path) {
         BASE.set(folder.into());
+    }
+
+    pub fn beside_the_file(path: &str) -> Self {
+        Self(BASE.with_borrow(|base| base.join(path)))
     }
 
     /// The file's text, less any byte order mark.
@@ -180,7 +216,13 @@ impl TryFrom<String> for FilePath {
         if text.is_empty() {
             return Err("the path is empty");
         }
-        Ok(Self(BASE.with_borrow(|base| base.join(text))))
+        Ok(Self::beside_the_file(&text))
+    }
+}
+
+impl From<PathBuf> for FilePath {
+    fn from(path: PathBuf) -> Self {
+        Self(path)
     }
 }
 

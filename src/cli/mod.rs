@@ -4,6 +4,7 @@ mod check;
 mod logging;
 mod run;
 mod tail;
+mod test;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -22,6 +23,8 @@ enum Command {
     Run(run::Arguments),
     /// Check a configuration without running it
     Check(check::Arguments),
+    /// Run test cases against the triggers, on a simulated clock. Nothing is contacted
+    Test(test::Arguments),
     /// Print the points in an IoTDB WAL folder, one JSON object a line
     Tail(tail::Arguments),
 }
@@ -50,6 +53,7 @@ pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(arguments) => on_one_thread(run::run(arguments)),
         Command::Check(arguments) => on_one_thread(check::check(arguments)),
+        Command::Test(arguments) => test::test(arguments),
         Command::Tail(arguments) => tail::tail(arguments),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -11,8 +11,7 @@ use tracing::warn;
 use super::{BadUsage, logging};
 use crate::config::{LogLevel, LogSettings};
 use crate::metrics::Metrics;
-use crate::model::{Batch, Pattern, Template};
-use crate::source::Selection;
+use crate::model::{Batch, Pattern, Selection, Template};
 use crate::source::iotdb_wal::{Closed, Outlet, Plan, Tailer, Until};
 
 const WRITE_LEN: usize = 64 << 10;

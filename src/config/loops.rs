@@ -1,55 +1,89 @@
-//! Refuses triggers whose output would come back to them through a broker.
+//! Refuses triggers whose output would come back to them, through a database or a broker.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::stores::store_name;
 use super::{Config, Trigger};
 use crate::setting::Invalid;
-use crate::sink::SinkSettings;
+use crate::sink::SinkKind;
 use crate::source::SourceSettings;
+use crate::trigger::{Feedback, Way};
 
-pub(super) fn check(config: &Config) -> Result<(), Invalid> {
-    let mut feeds: BTreeMap<&str, BTreeSet<&str>> = config
-        .triggers
-        .iter()
-        .map(|(name, trigger)| (name.as_str(), fed_triggers(config, trigger)))
+const ADVICE: &str = "give the output another path with `into` and narrow `path`, publish to another topic, \
+                      leave that source out of `sources`, or set the sink's `feeds` if it writes to another database";
+
+/// Returns the links that are known, to which scripts add theirs as they run.
+pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
+    // A store's own trigger passes on what it is given, so it is followed and is no link of its own.
+    let stores: BTreeSet<_> = config.stores().map(|(source, _)| store_name(source)).collect();
+    let triggers: Vec<_> = config.triggers.iter().filter(|(name, _)| !stores.contains(*name)).collect();
+    let seeing = |sources: &BTreeSet<&String>, with_before: bool| -> BTreeSet<usize> {
+        let sees = |trigger: &Trigger| {
+            (with_before || !trigger.is_before) && sources.iter().any(|source| trigger.selector.sees(source))
+        };
+        (0..).zip(&triggers).filter(|(_, (_, trigger))| sees(trigger)).map(|(number, _)| number).collect()
+    };
+    let mut readers: BTreeMap<_, _> = config
+        .sinks
+        .keys()
+        .map(|sink| (Way::Sink(sink.clone()), seeing(&reached(config, sink), true)))
         .collect();
-    // A trigger that feeds none of those left is on no loop.
-    loop {
-        let left: BTreeSet<_> = feeds.keys().copied().collect();
-        feeds.retain(|_, fed| !fed.is_disjoint(&left));
-        if feeds.len() == left.len() {
-            break;
+    for (source, store) in config.stores() {
+        let beyond = reached(config, store);
+        if beyond.contains(source) {
+            return Err(Invalid::new(
+                &format!("sources.{source}.store"),
+                format!("what {store} publishes comes back to this source"),
+            ));
+        }
+        readers
+            .insert(Way::Onward(source.clone()), &seeing(&beyond, true) | &seeing(&[source].into(), false));
+    }
+
+    let feedback = Feedback::new(
+        triggers.iter().map(|(name, trigger)| (name.to_string(), trigger.selector.path.clone())).collect(),
+        readers,
+    );
+    for (name, Trigger { logic, findings, selector, is_before, .. }) in triggers {
+        let sinks =
+            logic.sinks.iter().filter(|sink| !sink.takes_alerts).map(|sink| Way::Sink(sink.name.clone()));
+        let renames = *is_before && logic.into.is_some() && logic.alert.is_none();
+        let onward =
+            selector.sources.iter().flatten().filter(|_| renames).map(|source| Way::Onward(source.clone()));
+        let outputs = sinks
+            .chain(onward)
+            .flat_map(|way| findings.writes.iter().map(move |pattern| (way.clone(), pattern)));
+        for (way, pattern) in
+            outputs.chain(logic.late.iter().map(|sink| (Way::Sink(sink.clone()), &logic.path)))
+        {
+            feedback.add_pattern(name, &way, pattern).map_err(|around| {
+                let (Way::Sink(through) | Way::Onward(through)) = &way;
+                Invalid::new(
+                    &format!("triggers.{name}"),
+                    format!("its output {pattern} comes back to it through {through} ({around}); {ADVICE}"),
+                )
+            })?;
         }
     }
-    let mut walk = Vec::new();
-    let mut next = feeds.keys().next().copied();
-    while let Some(name) = next {
-        if let Some(start) = walk.iter().position(|earlier| *earlier == name) {
-            let around = walk.split_off(start).join(" → ");
-            let problem = format!(
-                "its output comes back to it through an MQTT source ({around} → {name}); \
-                 publish to another topic, or leave that source out of `sources`"
-            );
-            return Err(Invalid::new(&format!("triggers.{name}"), problem));
+    Ok(feedback)
+}
+
+/// The sources in which a sink's output shows, also by way of their stores.
+fn reached<'a>(config: &'a Config, sink: &'a String) -> BTreeSet<&'a String> {
+    let (mut sources, mut sinks) = (BTreeSet::new(), vec![sink]);
+    while let Some(sink) = sinks.pop() {
+        sources.extend(config.logs_fed_by(sink));
+        for (name, source) in config.sources.iter().filter(|(_, source)| publishes_to(config, sink, source)) {
+            sinks.extend(source.store().filter(|_| !sources.contains(name)));
+            sources.insert(name);
         }
-        walk.push(name);
-        next = feeds.get(name).and_then(|fed| fed.iter().copied().find(|fed| feeds.contains_key(fed)));
     }
-    Ok(())
+    sources
 }
 
-fn fed_triggers<'a>(config: &'a Config, trigger: &Trigger) -> BTreeSet<&'a str> {
-    let sinks = || trigger.sinks.iter().filter_map(|name| config.sinks.get(name));
-    let fed_sources = config.sources.iter().filter(|(_, source)| sinks().any(|sink| feeds(sink, source)));
-    let fed = fed_sources
-        .flat_map(|(source, _)| config.triggers.iter().filter(|(_, other)| other.selector.sees(source)));
-    fed.filter(|(_, other)| other.selector.path.overlaps(&trigger.selector.path))
-        .map(|(name, _)| name.as_str())
-        .collect()
-}
-
-fn feeds(sink: &SinkSettings, source: &SourceSettings) -> bool {
-    let (SinkSettings::Mqtt(sink), SourceSettings::Mqtt(source)) = (sink, source) else { return false };
+fn publishes_to(config: &Config, sink: &str, source: &SourceSettings) -> bool {
+    let sink = config.sinks.get(sink).filter(|sink| !sink.takes_alerts()).map(|sink| &sink.kind);
+    let (Some(SinkKind::Mqtt(sink)), SourceSettings::Mqtt(source)) = (sink, source) else { return false };
     let same_broker = matches!((sink.broker(), source.broker()), (Ok(a), Ok(b)) if a.is_same_server(&b));
     same_broker && source.filters().any(|filter| sink.may_publish_to(filter))
 }

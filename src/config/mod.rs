@@ -1,11 +1,14 @@
 //! Loads and checks the configuration.
 //!
-//! `tree` turns the file and the environment into one tree of values, `sections` and `trigger` give
-//! its parts their types, and `places` tells the user where an error is.
+//! `tree` turns the file and the environment into one tree of values, `sections`, `sink`, `trigger`
+//! and `logic` give its parts their types, and `places` tells the user where an error is.
 
+mod logic;
 mod loops;
 mod places;
 mod sections;
+mod sink;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -14,14 +17,17 @@ mod typed;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 pub use places::{ConfigError, Places};
 pub use sections::{General, JournalSettings, LogFormat, LogLevel, LogSettings, WhenFull};
+pub use stores::before_name;
 pub use trigger::{QueueSettings, Trigger};
 
 use crate::setting::{FilePath, Invalid};
 use crate::sink::SinkSettings;
 use crate::source::SourceSettings;
+use crate::trigger::Feedback;
 use tree::{Environment, Table};
 use typed::{named_tables, take_type, typed};
 
@@ -31,6 +37,7 @@ pub struct Config {
     pub sources: BTreeMap<String, SourceSettings>,
     pub sinks: BTreeMap<String, SinkSettings>,
     pub triggers: BTreeMap<String, Trigger>,
+    pub feedback: Arc<Feedback>,
     /// For errors that show only when a setting is put to use.
     pub places: Places,
 }
@@ -44,7 +51,7 @@ impl Config {
         Self::parse(path, &text, &variables.collect())
     }
 
-    fn parse(path: &Path, text: &str, environment: &Environment) -> Result<Self, ConfigError> {
+    pub fn parse(path: &Path, text: &str, environment: &Environment) -> Result<Self, ConfigError> {
         FilePath::start_at(path.parent().unwrap_or(path));
         let (tree, places) = tree::read(path, text, environment)?;
         Self::from_tree(tree, places.clone()).map_err(|invalid| places.locate(&invalid))
@@ -52,18 +59,26 @@ impl Config {
 
     fn from_tree(mut tree: Table, places: Places) -> Result<Self, Invalid> {
         let sources = named_tables(&mut tree, "sources", source);
-        let sinks = named_tables(&mut tree, "sinks", sink);
+        let sinks = named_tables(&mut tree, "sinks", sink::read);
         let triggers = named_tables(&mut tree, "triggers", Ok);
         let general: General = typed(tree)?;
         general.validate()?;
-        let mut config =
-            Self { general, sources: sources?, sinks: sinks?, triggers: BTreeMap::new(), places };
+        let mut config = Self {
+            general,
+            sources: sources?,
+            sinks: sinks?,
+            triggers: BTreeMap::new(),
+            feedback: Arc::default(),
+            places,
+        };
+        config.check_stores()?;
         for (name, table) in triggers? {
             let trigger = trigger::read(&name, table, &mut config)
                 .map_err(|invalid| invalid.under(&format!("triggers.{name}")))?;
             config.triggers.insert(name, trigger);
         }
-        loops::check(&config)?;
+        config.add_store_triggers()?;
+        config.feedback = loops::check(&config)?.into();
         Ok(config)
     }
 
@@ -83,6 +98,10 @@ impl Config {
                 .filter(|name| !is_used(name))
                 .map(|name| format!("no trigger uses the sink {name}")),
         );
+        for (name, trigger) in &self.triggers {
+            warnings
+                .extend(trigger.findings.warnings.iter().map(|warning| format!("trigger {name}: {warning}")));
+        }
         warnings
     }
 }
@@ -95,29 +114,6 @@ fn source(mut table: Table) -> Result<SourceSettings, Invalid> {
     match &settings {
         SourceSettings::IotdbWal(source) => source.validate(),
         SourceSettings::Mqtt(source) => source.validate(),
-    }?;
-    Ok(settings)
-}
-
-fn sink(mut table: Table) -> Result<SinkSettings, Invalid> {
-    let kind = take_type(&mut table, "type", &["http", "mqtt", "stdout"])?;
-    sink_of_kind(kind, table)
-}
-
-fn sink_of_kind(kind: &str, table: Table) -> Result<SinkSettings, Invalid> {
-    #[derive(serde::Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct NoSettings {}
-
-    let settings = match kind {
-        "http" => SinkSettings::Http(typed(table)?),
-        "mqtt" => SinkSettings::Mqtt(typed(table)?),
-        _ => typed(table).map(|NoSettings {}| SinkSettings::Stdout)?,
-    };
-    match &settings {
-        SinkSettings::Http(sink) => sink.validate(),
-        SinkSettings::Mqtt(sink) => sink.validate(),
-        SinkSettings::Stdout => Ok(()),
     }?;
     Ok(settings)
 }

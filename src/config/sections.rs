@@ -14,6 +14,8 @@ use crate::sink::PoolSizes;
 #[serde(deny_unknown_fields)]
 pub struct General {
     pub data_dir: Option<FilePath>,
+    #[serde(default = "triggers_folder")]
+    pub trigger_root_dir: FilePath,
     #[serde(default = "Period::seconds::<8>")]
     pub shutdown_timeout: Period,
     #[serde(default)]
@@ -33,6 +35,10 @@ pub struct General {
     _sinks: IgnoredAny,
     #[serde(default, rename = "triggers")]
     _triggers: IgnoredAny,
+}
+
+fn triggers_folder() -> FilePath {
+    FilePath::beside_the_file("triggers")
 }
 
 impl General {

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::sink::SinkKind;
 
 const BASE: &str = r#"data_dir = "state"
 
@@ -162,8 +163,8 @@ fn forward_trigger_attributes_make_a_sink_named_after_the_trigger() {
     "#;
     let config = parse(text).unwrap();
     assert!(matches!(
-        (&config.sinks["a"], &config.sinks["b"]),
-        (SinkSettings::Http(_), SinkSettings::Mqtt(_))
+        (&config.sinks["a"].kind, &config.sinks["b"].kind),
+        (SinkKind::Http(_), SinkKind::Mqtt(_))
     ));
     assert_eq!(config.triggers["b"].sinks, ["b"]);
     assert_refused(&text.replace("protocol = \"MQTT\"", ""), "triggers.b.host: needs protocol = \"mqtt\"");

@@ -35,7 +35,13 @@ pub(super) fn read(
 
 /// Whether the keys of the table at `path` are the user's own names, which keep their letter case.
 fn holds_names(path: &[&str]) -> bool {
-    matches!(path, ["sources" | "sinks" | "triggers"] | [_, _, "headers" | "headers_file"])
+    matches!(
+        path,
+        ["sources" | "sinks" | "triggers"]
+            | [_, _, "headers" | "headers_file" | "with" | "overrides"]
+            | [_, _, "overrides", _]
+            | [_, _, "alert", "labels" | "annotations"]
+    )
 }
 
 struct TreeReader<'a> {

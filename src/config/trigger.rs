@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::logic::{self, Logic};
 use super::sections::Forward;
 use super::tree::Table;
-use super::typed::{suggest, take_type, typed};
-use super::{Config, sink_of_kind};
+use super::typed::{also_suggesting, take_type, typed, typed_part};
+use super::{Config, sink};
 use crate::model::Pattern;
-use crate::setting::{self, Count, Invalid, Period, Size};
+use crate::setting::{self, Count, Invalid, Period, Size, suggest};
 use crate::store::Selector;
+use crate::trigger::{Definition, Findings};
 
 pub(super) type QueueNumber = Count<1024>;
 pub(super) type QueueSize = Count<10_000_000>;
@@ -38,9 +40,30 @@ const SINK_KEYS: [&str; 12] = [
 #[derive(Debug, Clone)]
 pub struct Trigger {
     pub selector: Selector,
+    /// With those for late points.
     pub sinks: Vec<String>,
     pub queues: QueueSettings,
     pub stop_if_exception: bool,
+    pub is_before: bool,
+    pub logic: Definition,
+    pub findings: Findings,
+}
+
+impl Trigger {
+    /// Whether its sinks read the sources' frames themselves.
+    pub fn only_forwards(&self) -> bool {
+        !self.is_before && self.logic.is_plain()
+    }
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Event {
+    #[serde(alias = "before insert", alias = "before_insert")]
+    Before,
+    #[default]
+    #[serde(alias = "after insert", alias = "after_insert")]
+    After,
 }
 
 /// For each of a trigger's sinks.
@@ -54,12 +77,28 @@ pub struct QueueSettings {
     pub linger: Duration,
 }
 
+impl QueueSettings {
+    /// For a trigger that is no longer configured.
+    pub fn for_backlog(number: usize) -> Self {
+        let Forward { batch_size, batch_bytes, linger, .. } = Forward::default();
+        Self {
+            number,
+            size: DEFAULT_QUEUE_SIZE,
+            batch_size: batch_size.0,
+            batch_bytes: batch_bytes.0 as usize,
+            linger: linger.0,
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Written {
     path: Pattern,
-    #[serde(default, deserialize_with = "setting::list")]
-    sources: Vec<String>,
+    #[serde(default, deserialize_with = "setting::any_case")]
+    event: Event,
+    #[serde(default, deserialize_with = "setting::some_list")]
+    sources: Option<Vec<String>>,
     #[serde(default, deserialize_with = "setting::list")]
     sinks: Vec<String>,
     queue_number: Option<QueueNumber>,
@@ -72,45 +111,57 @@ struct Written {
 
 /// Adds the trigger's own sink, if it has one, to `config`.
 pub(super) fn read(name: &str, table: Table, config: &mut Config) -> Result<Trigger, Invalid> {
-    let has_sources = table.contains_key("sources");
+    if name.starts_with("store:") || name.starts_with("before:") {
+        return Err(Invalid::new(
+            "",
+            "names that start with `store:` or `before:` are kept for a source's `store`",
+        ));
+    }
     let (own_sink, table): (Table, Table) =
         table.into_iter().partition(|(key, _)| SINK_KEYS.contains(&key.as_str()));
-    let mut written: Written = typed(table).map_err(with_sink_keys)?;
-    check_names("sinks", &written.sinks, &config.sinks)?;
-    check_names("sources", &written.sources, &config.sources)?;
-    if has_sources && written.sources.is_empty() {
+    let parts = typed_part(table, &logic::KEYS, |logic, rest| Ok((typed(rest)?, logic)));
+    let (mut written, logic): (Written, Logic) =
+        parts.map_err(|invalid| also_suggesting(invalid, &SINK_KEYS))?;
+    check_names("sinks", "sinks", &written.sinks, &config.sinks)?;
+    check_names("late", "sinks", &logic.late, &config.sinks)?;
+    check_names("sources", "sources", written.sources.as_deref().unwrap_or_default(), &config.sources)?;
+    if written.sources.as_ref().is_some_and(Vec::is_empty) {
         return Err(Invalid::new("sources", "is empty; leave it out to take every source"));
     }
     if !own_sink.is_empty() {
         add_own_sink(name, own_sink, config)?;
         written.sinks.push(name.into());
-    } else if written.sinks.is_empty() {
-        return Err(Invalid::new("sinks", "needs the name of at least one sink"));
     }
-    let forward = &config.general.forward;
-    Ok(Trigger {
-        queues: written.queues(forward)?,
-        stop_if_exception: written.stop_if_exception.unwrap_or(forward.stop_if_exception),
-        selector: Selector { path: written.path, sources: has_sources.then_some(written.sources) },
-        sinks: written.sinks,
-    })
+    written.sources = config.sources_for(written.event == Event::Before, written.sources)?;
+    written.into_trigger(name, logic, config)
 }
 
-/// The keys that were set aside are candidates for a suggestion too.
-fn with_sink_keys(invalid: Invalid) -> Invalid {
-    let suggestion = suggest(&invalid.key, SINK_KEYS.into_iter());
-    if invalid.problem.starts_with("unknown key; expected") && suggestion.ends_with('?') {
-        return Invalid::new(&invalid.key, format!("unknown key{suggestion}"));
-    }
-    invalid
+/// Forwards all of a source's points to its store.
+pub(super) fn for_store(
+    name: &str,
+    source: String,
+    store: String,
+    config: &Config,
+) -> Result<Trigger, Invalid> {
+    let written: Written = typed(Table::from_iter([("path".into(), "root".into())]))?;
+    Written { sources: Some(vec![source]), sinks: vec![store], ..written }.into_trigger(
+        name,
+        typed(Table::new())?,
+        config,
+    )
 }
 
-fn check_names<T>(key: &str, names: &[String], known: &BTreeMap<String, T>) -> Result<(), Invalid> {
+fn check_names<T>(
+    key: &str,
+    section: &str,
+    names: &[String],
+    known: &BTreeMap<String, T>,
+) -> Result<(), Invalid> {
     for (number, name) in names.iter().enumerate() {
         if !known.contains_key(name) {
             return Err(Invalid::new(
                 key,
-                format!("there is no [{key}.{name}]{}", suggest(name, known.keys().map(String::as_str))),
+                format!("there is no [{section}.{name}]{}", suggest(name, known.keys().map(String::as_str))),
             ));
         } else if names.iter().take(number).any(|earlier| earlier == name) {
             return Err(Invalid::new(key, format!("names {name} twice")));
@@ -139,11 +190,29 @@ fn add_own_sink(name: &str, mut table: Table, config: &mut Config) -> Result<(),
     }
     table.entry("protocol".into()).or_insert("http".into());
     let kind = take_type(&mut table, "protocol", &["http", "mqtt"])?;
-    config.sinks.insert(name.into(), sink_of_kind(kind, table)?);
+    config.sinks.insert(name.into(), sink::of_kind(kind, table)?);
     Ok(())
 }
 
 impl Written {
+    fn into_trigger(self, name: &str, logic: Logic, config: &Config) -> Result<Trigger, Invalid> {
+        let (forward, is_before) = (&config.general.forward, self.event == Event::Before);
+        let logic = logic.define(name, self.path.clone(), &self.sinks, config)?;
+        if self.sinks.is_empty() && (!is_before || logic.is_plain() || logic.alert.is_some()) {
+            return Err(Invalid::new("sinks", "needs the name of at least one sink"));
+        }
+        let late = logic.late.iter().filter(|sink| !self.sinks.contains(sink));
+        Ok(Trigger {
+            sinks: self.sinks.iter().chain(late).cloned().collect(),
+            queues: self.queues(forward)?,
+            stop_if_exception: self.stop_if_exception.unwrap_or(forward.stop_if_exception),
+            selector: Selector { path: self.path, sources: self.sources },
+            is_before,
+            findings: logic.check()?,
+            logic,
+        })
+    }
+
     fn queues(&self, forward: &Forward) -> Result<QueueSettings, Invalid> {
         let batch_size = self.batch_size.unwrap_or(forward.batch_size).0;
         // Unless it is set beside the batch size, a queue holds one batch in flight and the next.

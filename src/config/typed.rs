@@ -6,10 +6,10 @@ use config::{ConfigError, Value, ValueKind};
 use serde::de::DeserializeOwned;
 
 use super::tree::Table;
-use crate::setting::{FilePath, Invalid};
+use crate::setting::{FilePath, Invalid, suggest};
 
 /// Each of these has a twin, with `_file` after its name.
-const SECRETS: [&str; 5] = ["password", "bearer_token", "endpoint", "url", "headers"];
+const SECRETS: [&str; 6] = ["password", "bearer_token", "endpoint", "endpoints", "url", "headers"];
 const MAX_NAME_LEN: usize = 256;
 
 pub(super) fn typed<T: DeserializeOwned>(table: Table) -> Result<T, Invalid> {
@@ -17,6 +17,27 @@ pub(super) fn typed<T: DeserializeOwned>(table: Table) -> Result<T, Invalid> {
         let key = error.path().to_string();
         Invalid::new(key.trim_matches('.'), reword(error.inner()))
     })
+}
+
+/// Gives the `keys` of a table one type, and hands the rest on. They are suggested for an unknown key there too.
+pub(super) fn typed_part<P: DeserializeOwned, T>(
+    table: Table,
+    keys: &[&str],
+    read: impl FnOnce(P, Table) -> Result<T, Invalid>,
+) -> Result<T, Invalid> {
+    let (part, rest) = table.into_iter().partition(|(key, _)| keys.contains(&key.as_str()));
+    read(typed(part)?, rest).map_err(|invalid| also_suggesting(invalid, keys))
+}
+
+/// Adds keys that were set aside to the candidates for an unknown one.
+pub(super) fn also_suggesting(invalid: Invalid, keys: &[&str]) -> Invalid {
+    let Some(ending) = invalid.problem.strip_prefix("unknown key").filter(|_| !invalid.key.contains('.'))
+    else {
+        return invalid;
+    };
+    let offered = ending.strip_prefix("; expected one of: ").or(ending.split('`').nth(1));
+    let known = offered.into_iter().flat_map(|offered| offered.split(", ")).chain(keys.iter().copied());
+    Invalid::new(&invalid.key, format!("unknown key{}", suggest(&invalid.key, known)))
 }
 
 /// The library's messages quote values, which may be secrets.
@@ -43,19 +64,6 @@ fn reword(error: &ConfigError) -> String {
         )
     } else {
         message
-    }
-}
-
-/// The end of a sentence about a name that is not among the `known`.
-pub(super) fn suggest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let known: Vec<_> = known.collect();
-    let scored = known
-        .iter()
-        .map(|candidate| (strsim::jaro_winkler(&name.to_lowercase(), &candidate.to_lowercase()), candidate));
-    match scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((_, closest)) => format!("; did you mean `{closest}`?"),
-        None if known.is_empty() => String::new(),
-        None => format!("; expected one of: {}", known.join(", ")),
     }
 }
 

@@ -9,6 +9,7 @@
 //!   i64  when the source read the first point, in microseconds since the epoch
 //!   u8   timestamp precision
 //!   prefixed  the source's name
+//!   prefixed  the `Audience`, as postcard
 //!   u32 count, count × (prefixed key, prefixed value): marks
 //!   batches, to the end
 //! ```
@@ -16,7 +17,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::model::{Batches, Precision, Reader, Short, put_prefixed};
+use crate::model::{Audience, Batches, Precision, Reader, Short, clock_at, put_prefixed};
 
 pub const VERSION: u8 = 1;
 pub const HEADER_LEN: usize = 16;
@@ -34,18 +35,19 @@ pub struct Draft {
 impl Draft {
     pub fn new(
         source: &str,
+        audience: &Audience,
         precision: Precision,
         received: SystemTime,
         marks: Marks,
         batches: &Batches,
     ) -> Self {
-        let micros = received.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
         let mut bytes = Vec::with_capacity(256 + batches.as_bytes().len());
         bytes.resize(HEADER_LEN, 0);
         bytes.push(VERSION);
-        bytes.extend(micros.to_be_bytes());
+        bytes.extend(clock_at(received).to_be_bytes());
         bytes.push(precision as u8);
         put_prefixed(&mut bytes, source.as_bytes());
+        put_prefixed(&mut bytes, &postcard::to_stdvec(audience).unwrap_or_default());
         bytes.extend((marks.len() as u32).to_be_bytes());
         for (key, value) in &marks {
             put_prefixed(&mut bytes, key.as_bytes());
@@ -59,8 +61,15 @@ impl Draft {
         Self { bytes, marks }
     }
 
-    pub(super) fn only_marks(marks: Marks) -> Self {
-        Self::new("", Precision::default(), SystemTime::now(), marks, &Batches::default())
+    pub fn only_marks(marks: Marks) -> Self {
+        Self::new(
+            "",
+            &Audience::default(),
+            Precision::default(),
+            SystemTime::now(),
+            marks,
+            &Batches::default(),
+        )
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -116,7 +125,9 @@ pub(super) fn find_intact(bytes: &[u8], offset: u64) -> Option<usize> {
 #[derive(Debug)]
 pub(super) struct Payload<'a> {
     pub received: SystemTime,
+    pub precision: Precision,
     pub source: &'a str,
+    pub audience: Audience,
     pub marks: Vec<(&'a [u8], &'a [u8])>,
     pub batches: &'a [u8],
 }
@@ -128,10 +139,11 @@ impl<'a> Payload<'a> {
             return Err(Short);
         }
         let since_epoch = Duration::from_micros(reader.i64()?.unsigned_abs());
-        let _precision = reader.u8()?;
         Ok(Self {
             received: UNIX_EPOCH.checked_add(since_epoch).ok_or(Short)?,
+            precision: Precision::from_code(reader.u8()?).ok_or(Short)?,
             source: str::from_utf8(reader.prefixed()?).map_err(|_| Short)?,
+            audience: postcard::from_bytes(reader.prefixed()?).map_err(|_| Short)?,
             marks: (0..reader.u32()?)
                 .map(|_| Ok((reader.prefixed()?, reader.prefixed()?)))
                 .collect::<Result<_, _>>()?,
@@ -145,18 +157,22 @@ impl<'a> Payload<'a> {
 pub struct Frame {
     pub offset: u64,
     pub received: SystemTime,
+    pub precision: Precision,
     pub source: String,
+    pub audience: Audience,
     payload: Vec<u8>,
     batches_start: usize,
 }
 
 impl Frame {
     pub(super) fn new(offset: u64, payload: Vec<u8>) -> Result<Self, Short> {
-        let Payload { received, source, batches, .. } = Payload::read(&payload)?;
+        let Payload { received, precision, source, audience, batches, .. } = Payload::read(&payload)?;
         Ok(Self {
             offset,
             received,
+            precision,
             source: source.into(),
+            audience,
             batches_start: payload.len() - batches.len(),
             payload,
         })

@@ -29,7 +29,7 @@ pub use reader::{Found, JournalReader};
 pub use segment::Segment;
 
 use crate::metrics::JournalMetrics;
-use writer::{Request, Writer};
+use writer::{Append, Request, Writer};
 
 /// What the writer tells the rest of the process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,6 +64,7 @@ struct State {
     size: u64,
     /// The bytes that the writer is waiting to append.
     wanted: u64,
+    reserved: u64,
     disk_full: bool,
     closing: bool,
     writer: Option<JoinHandle<()>>,
@@ -95,6 +96,7 @@ impl Journal {
             segments: recovered.segments,
             size,
             wanted: 0,
+            reserved: 0,
             disk_full: false,
             closing: false,
             writer: None,
@@ -122,9 +124,24 @@ impl Journal {
 
     /// Queues a frame. Callers bound memory by limiting their open receipts.
     pub fn append(&self, draft: Draft) -> Receipt {
+        self.request(Request::Append, draft)
+    }
+
+    /// The same for what triggers make of the frames here. It does not wait for room, since only
+    /// their progress can make any.
+    pub fn append_derived(&self, draft: Draft) -> Receipt {
+        self.request(Request::AppendDerived, draft)
+    }
+
+    fn request(&self, kind: fn(Append) -> Request, draft: Draft) -> Receipt {
         let (synced, receipt) = oneshot::channel();
-        let _closed = self.requests.send(Request::Append(draft, synced));
+        let _closed = self.requests.send(kind((draft, synced)));
         receipt
+    }
+
+    /// Makes the sources leave this much of `max_size` to [`Self::append_derived`].
+    pub fn reserve(&self, bytes: u64) {
+        self.shared.state.lock().reserved = bytes;
     }
 
     /// The offset after the last synced frame.
@@ -151,7 +168,7 @@ impl Journal {
     /// Whether the next appends could not be taken within `max_size`.
     pub fn is_full(&self) -> bool {
         let state = self.shared.state.lock();
-        state.size + state.wanted.max(self.shared.segment_size()) > self.shared.max_size
+        state.size + state.reserved + state.wanted.max(self.shared.segment_size()) > self.shared.max_size
     }
 
     /// Whether the last append failed for lack of space on the disk.
@@ -171,6 +188,7 @@ impl Journal {
         state.disk_full = false;
         self.shared.metrics.size.set(state.size as i64);
         self.shared.changed.notify_all();
+        let _closed = self.requests.send(Request::TryAgain);
         Ok(())
     }
 

@@ -14,7 +14,14 @@ fn open(dir: &Path, max_size: u64) -> (Journal, Marks) {
 
 fn draft(number: u8) -> Draft {
     let marks = Marks::from([("position".into(), vec![number])]);
-    Draft::new("db", Precision::Ms, SystemTime::now(), marks, &row("root.d", &["s"], number.into()))
+    Draft::new(
+        "db",
+        &Default::default(),
+        Precision::Ms,
+        SystemTime::now(),
+        marks,
+        &row("root.d", &["s"], number.into()),
+    )
 }
 
 /// Writes frames 1 to `count`, and returns the one segment and where each frame ends.

@@ -15,8 +15,13 @@ use super::{Draft, Event, Marks, Shared};
 
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 
+pub(super) type Append = (Draft, oneshot::Sender<()>);
+
 pub(super) enum Request {
-    Append(Draft, oneshot::Sender<()>),
+    Append(Append),
+    AppendDerived(Append),
+    /// A segment was removed.
+    TryAgain,
     Close,
 }
 
@@ -37,24 +42,29 @@ impl Writer {
     }
 
     pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
-        let mut waiting = VecDeque::new();
-        let mut open = true;
-        while open || !waiting.is_empty() {
-            let first = waiting.is_empty().then(|| requests.recv().unwrap_or(Request::Close));
+        let (mut waiting, mut derived) = (VecDeque::new(), VecDeque::new());
+        let (mut open, mut is_idle) = (true, true);
+        while open || !is_idle {
+            let first = is_idle.then(|| requests.recv().unwrap_or(Request::Close));
             for request in first.into_iter().chain(requests.try_iter()) {
                 match request {
-                    Request::Append(draft, synced) => waiting.push_back((draft, synced)),
+                    Request::Append(append) => waiting.push_back(append),
+                    Request::AppendDerived(append) => derived.push_back(append),
+                    Request::TryAgain => {}
                     Request::Close => open = false,
                 }
             }
             let mut bytes = 0;
             let (mut group, receipts): (Vec<_>, Vec<_>) = std::iter::from_fn(|| {
-                let next = waiting.pop_front_if(|_| bytes < self.shared.segment_size())?;
+                let fits = |(draft, _): &mut Append| self.has_room(bytes + draft.len());
+                let next = (bytes < self.shared.segment_size())
+                    .then(|| derived.pop_front().or_else(|| waiting.pop_front_if(fits)))??;
                 bytes += next.0.len();
                 Some(next)
             })
             .unzip();
-            if !group.is_empty() && self.commit(&mut group).is_err() {
+            is_idle = group.is_empty();
+            if !is_idle && self.commit(&mut group).is_err() {
                 return;
             }
             for synced in receipts {
@@ -69,8 +79,8 @@ impl Writer {
         if starts_segment {
             group.insert(0, Draft::only_marks(self.marks.clone()));
         }
-        let bytes = group.iter().map(Draft::len).sum();
-        let head = self.wait_for_room(bytes)?;
+        let bytes: u64 = group.iter().map(Draft::len).sum();
+        let head = self.shared.state.lock().head;
         self.write_until_synced(group, head)?;
         for draft in group {
             self.marks.append(&mut draft.marks);
@@ -94,19 +104,19 @@ impl Writer {
         Ok(())
     }
 
-    /// Returns the head. With nothing left to remove, one oversized frame may pass `max_size`.
-    fn wait_for_room(&self, bytes: u64) -> Result<u64, Closed> {
+    /// With nothing left to remove, one oversized frame may pass `max_size`.
+    fn has_room(&self, bytes: u64) -> bool {
+        let starts_segment = self.active.as_ref().is_none_or(|(_, len)| *len >= self.shared.segment_size());
+        let bytes = bytes + if starts_segment { Draft::only_marks(self.marks.clone()).len() } else { 0 };
         let mut state = self.shared.state.lock();
-        while state.size + bytes > self.shared.max_size && state.segments.len() > 1 {
-            if state.closing {
-                return Err(Closed);
-            }
-            state.wanted = bytes;
+        let has_room =
+            state.size + state.reserved + bytes <= self.shared.max_size || state.segments.len() <= 1;
+        state.wanted = if has_room { 0 } else { bytes };
+        drop(state);
+        if !has_room {
             (self.notify)(Event::Full);
-            self.shared.changed.wait(&mut state);
         }
-        state.wanted = 0;
-        Ok(state.head)
+        has_room
     }
 
     /// A failed sync leaves the pages in doubt, so each attempt writes the whole group again.

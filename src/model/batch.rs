@@ -12,7 +12,7 @@
 //!         otherwise:   rows × u32 end, then the values; under MIXED each starts with its DataType
 //! ```
 
-use super::{DataType, Reader, Short, Value};
+use super::{DataType, Point, Reader, Short, Value};
 
 /// Leaves room for other kinds of record, such as deletes.
 pub(super) const BATCH_TAG: u8 = 1;
@@ -77,6 +77,30 @@ impl<'a> Batch<'a> {
         let mut reader = Reader::new(self.columns);
         let rows = self.rows();
         std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, &mut reader).ok())
+    }
+
+    /// Each column, and whether it is among the `chosen`, which ascend.
+    pub fn flagged_columns<'b>(
+        &self,
+        chosen: &'b [u32],
+    ) -> impl Iterator<Item = (Column<'a>, bool)> + use<'a, 'b> {
+        let mut upcoming = chosen.iter().peekable();
+        self.columns().zip(0..).map(move |(column, index)| (column, upcoming.next_if_eq(&&index).is_some()))
+    }
+
+    /// Row by row.
+    pub fn each_point(self) -> impl Iterator<Item = Point<'a>> {
+        self.times().enumerate().flat_map(move |(row, timestamp)| {
+            let point = move |column: Column<'a>| {
+                Some(Point {
+                    device: self.device(),
+                    measurement: column.name(),
+                    timestamp,
+                    value: column.get(row)?,
+                })
+            };
+            self.columns().filter_map(point)
+        })
     }
 
     /// The cells that are not null.

@@ -37,6 +37,22 @@ pub fn split(path: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// A series' device and measurement.
+pub fn split_last(series: &str) -> (&str, &str) {
+    let measurement = split(series).last().unwrap_or_default();
+    (
+        series.strip_suffix(measurement).and_then(|start| start.strip_suffix('.')).unwrap_or_default(),
+        measurement,
+    )
+}
+
+/// `root` is node 0, and the measurement is node -1.
+pub fn node<'a>(device: &'a str, measurement: &'a str, number: i64) -> Option<&'a str> {
+    let nodes = || split(device).chain([measurement]);
+    let from_start = if number < 0 { number.saturating_add(nodes().count() as i64) } else { number };
+    nodes().nth(from_start.try_into().ok()?)
+}
+
 /// The text that a node stands for.
 pub fn unquote(node: &str) -> Cow<'_, str> {
     match inside_backquotes(node) {
@@ -112,7 +128,7 @@ pub(super) fn checked_unquote(node: &str) -> Result<Cow<'_, str>, PathError> {
     }
 }
 
-pub(super) fn is_bare(text: &str) -> bool {
+pub fn is_bare(text: &str) -> bool {
     text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '\u{2E80}'..='\u{9FFF}'))
 }
 

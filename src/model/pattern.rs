@@ -95,6 +95,25 @@ impl Pattern {
         self.steps.iter().all(|step| matches!(step, Step::Name(_)))
     }
 
+    /// Covers the measurement `name` of the devices that it matches, where it may not do so itself.
+    pub fn sibling(&self, name: &str) -> Option<Self> {
+        let (_, device) = self.steps.split_last().filter(|(last, _)| **last != Step::AnyDepth)?;
+        Some(Self { steps: [device, &[Step::Name(path::unquote(name).into())]].concat() })
+    }
+
+    /// The forms that a matching series can have: its device as a pattern, and its measurement if that is fixed.
+    pub fn devices_and_measurements(&self) -> Vec<(String, Option<String>)> {
+        let mut forms = Vec::new();
+        if let Some((last, device)) = self.steps.split_last().filter(|(_, device)| !device.is_empty()) {
+            let measurement = if let Step::Name(name) = last { Some(name.clone()) } else { None };
+            forms.push((Self { steps: device.into() }.to_string(), measurement));
+        }
+        if self.is_prefix() || self.steps.last() == Some(&Step::AnyDepth) {
+            forms.extend([self.to_string(), format!("{self}.**")].map(|device| (device, None)));
+        }
+        forms
+    }
+
     /// Whether some series matches both patterns.
     pub fn overlaps(&self, other: &Self) -> bool {
         let mut seen = foldhash::HashSet::default();

@@ -1,13 +1,38 @@
-//! The fixed JSON object that stands for one point.
+//! The JSON object that stands for one point.
 
 use std::io::Write;
 use std::ops::{ControlFlow, Range};
 
-use super::{Batch, Column, Value};
+use serde::Deserialize;
+
+use super::{Batch, Batches, Column, DataType, Precision, Value};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// The fixed template.
+    #[default]
+    Points,
+    /// A row as IoTDB's MQTT service takes it.
+    Iotdb,
+    /// Each value is an object already.
+    Alerts,
+    /// The fixed template and `type`, for sinks that read their messages back.
+    #[serde(skip)]
+    Typed,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Style {
+    pub format: Format,
+    /// From the timestamps' unit to the one that is wanted.
+    pub rescale: Option<(Precision, Precision)>,
+}
 
 /// Renders points. It owns only scratch space, and is kept to save allocations.
 #[derive(Debug, Default)]
 pub struct Template {
+    pub style: Style,
     /// For each chosen column, an object up to the timestamp's digits.
     openings: Vec<u8>,
 }
@@ -30,6 +55,7 @@ impl Template {
         let first_row = first_cell.checked_div(width).unwrap_or(0);
         let mut digits = itoa::Buffer::new();
         for (row, time) in (0u32..).zip(batch.times()).skip(first_row as usize) {
+            let time = self.style.rescale.map_or(time, |(from, to)| to.of_nanos(from.nanos(time)));
             let time = digits.format(time).as_bytes();
             for (index, column, opening) in &columns {
                 let cell = row.saturating_mul(width).saturating_add(*index);
@@ -37,15 +63,26 @@ impl Template {
                     continue;
                 };
                 let start = out.len();
-                out.extend_from_slice(self.openings.get(opening.clone()).unwrap_or_default());
-                out.extend_from_slice(time);
-                out.extend_from_slice(b",\"value\":");
-                put_value(out, &value);
-                out.extend_from_slice(&[b'}', separator]);
+                let opening = self.openings.get(opening.clone()).unwrap_or_default();
+                put_object(out, self.style.format, [opening, time], &value);
+                out.push(separator);
                 rendered(cell, out.len() - start)?;
             }
         }
         ControlFlow::Continue(())
+    }
+
+    /// All points as one JSON array.
+    pub fn message(&mut self, batches: &Batches) -> Vec<u8> {
+        let mut out = vec![b'['];
+        for batch in batches.iter() {
+            let all = Vec::from_iter((0..).take(batch.columns().count()));
+            let _never_breaks =
+                self.render(&batch, &all, 0, b',', &mut out, |_, _| ControlFlow::Continue(()));
+        }
+        out.pop_if(|last| *last == b',');
+        out.push(b']');
+        out
     }
 
     /// Writes the chosen columns' openings. Also returns how many columns the batch has.
@@ -54,7 +91,8 @@ impl Template {
         out.clear();
         out.extend_from_slice(b"{\"device\":");
         put_text(out, batch.device());
-        out.extend_from_slice(b",\"measurement\":");
+        let is_row = self.style.format == Format::Iotdb;
+        out.extend_from_slice(if is_row { b",\"measurements\":[" } else { b",\"measurement\":" });
         let shared = 0..out.len();
 
         let mut columns = Vec::with_capacity(chosen.len());
@@ -64,7 +102,7 @@ impl Template {
                 let start = out.len();
                 out.extend_from_within(shared.clone());
                 put_text(out, column.name());
-                out.extend_from_slice(b",\"timestamp\":");
+                out.extend_from_slice(if is_row { b"],\"timestamp\":" } else { b",\"timestamp\":" });
                 columns.push((width, column, start..out.len()));
             }
             width += 1;
@@ -74,7 +112,29 @@ impl Template {
 }
 
 #[inline]
-fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
+fn put_object(out: &mut Vec<u8>, format: Format, [opening, time]: [&[u8]; 2], value: &Value<'_>) {
+    if format == Format::Alerts {
+        return out.extend_from_slice(value.text().as_bytes());
+    }
+    out.extend_from_slice(opening);
+    out.extend_from_slice(time);
+    if format == Format::Iotdb {
+        out.extend_from_slice(b",\"values\":[");
+    } else {
+        out.extend_from_slice(b",\"value\":");
+    }
+    put_value(out, value);
+    let _infallible = match (format, value.data_type()) {
+        (Format::Points | Format::Alerts, _) => Ok(()),
+        (Format::Iotdb, DataType::Whole | DataType::Digits) => write!(out, "]"),
+        (Format::Iotdb, data_type) => write!(out, "],\"datatypes\":[\"{}\"]", data_type.name()),
+        (Format::Typed, data_type) => write!(out, ",\"type\":\"{}\"", data_type.name()),
+    };
+    out.push(b'}');
+}
+
+#[inline]
+pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     match value {
         Value::Boolean(true) => out.extend_from_slice(b"true"),
         Value::Boolean(false) => out.extend_from_slice(b"false"),

@@ -72,12 +72,7 @@ impl PatternTrie {
 
     /// The patterns that match any column, the longest first.
     pub fn matches(&self, batch: &Batch<'_>) -> Vec<Match> {
-        let mut at_device = vec![0];
-        let mut next = Vec::new();
-        for node in path::split(batch.device()).skip(1) {
-            self.step(&at_device, node, &mut next);
-            std::mem::swap(&mut at_device, &mut next);
-        }
+        let (at_device, mut next) = (self.walk(batch.device()), Vec::new());
         let mut found = BTreeMap::<_, Vec<u32>>::new();
         for (index, column) in (0..).zip(batch.columns()) {
             self.step(&at_device, column.name(), &mut next);
@@ -86,6 +81,24 @@ impl PatternTrie {
             }
         }
         found.into_iter().map(|((_, pattern), columns)| Match { pattern, columns: columns.into() }).collect()
+    }
+
+    /// The places of the patterns that match one series, the longest first.
+    pub fn matches_series(&self, device: &str, measurement: &str) -> Vec<usize> {
+        let mut ends = Vec::new();
+        self.step(&self.walk(device), measurement, &mut ends);
+        let mut patterns: Vec<_> = ends.iter().flat_map(|&node| self.nodes[node].ends.clone()).collect();
+        patterns.sort_unstable_by_key(|&pattern| (Reverse(self.depths[pattern]), pattern));
+        patterns
+    }
+
+    fn walk(&self, device: &str) -> Vec<usize> {
+        let (mut at, mut next) = (vec![0], Vec::new());
+        for node in path::split(device).skip(1) {
+            self.step(&at, node, &mut next);
+            std::mem::swap(&mut at, &mut next);
+        }
+        at
     }
 
     fn step(&self, from: &[usize], node: &str, to: &mut Vec<usize>) {

@@ -3,7 +3,10 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+
+use super::Micros;
+use super::template::put_value;
 
 /// The discriminants are stored in the journal. Those below 32 are also IoTDB's codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,20 +48,23 @@ impl DataType {
 
     /// Looks up one of IoTDB's type names, in any letter case.
     pub fn from_name(name: &str) -> Option<Self> {
-        [
-            ("BOOLEAN", Self::Boolean),
-            ("INT32", Self::Int32),
-            ("INT64", Self::Int64),
-            ("FLOAT", Self::Float),
-            ("DOUBLE", Self::Double),
-            ("TEXT", Self::Text),
-            ("TIMESTAMP", Self::Timestamp),
-            ("DATE", Self::Date),
-            ("BLOB", Self::Blob),
-            ("STRING", Self::String),
-        ]
-        .into_iter()
-        .find_map(|(known, data_type)| known.eq_ignore_ascii_case(name).then_some(data_type))
+        (0..32).filter_map(Self::from_code).find(|data_type| data_type.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Boolean => "BOOLEAN",
+            Self::Int32 => "INT32",
+            Self::Int64 => "INT64",
+            Self::Float => "FLOAT",
+            Self::Double => "DOUBLE",
+            Self::Text => "TEXT",
+            Self::Timestamp => "TIMESTAMP",
+            Self::Date => "DATE",
+            Self::Blob => "BLOB",
+            Self::String => "STRING",
+            Self::Whole | Self::Digits => "WHOLE",
+        }
     }
 
     /// Bytes in one value, or `None` where that varies.
@@ -72,7 +78,8 @@ impl DataType {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+/// Triggers' state stores these by their order, so a new kind goes last.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Value<'a> {
     Boolean(bool),
     Int32(i32),
@@ -104,6 +111,99 @@ impl<'a> Value<'a> {
             Self::String(_) => DataType::String,
             Self::Whole(_) => DataType::Whole,
             Self::Digits(_) => DataType::Digits,
+        }
+    }
+
+    /// Reads text as one of IoTDB's types.
+    pub fn parse(text: Cow<'a, str>, data_type: DataType) -> Option<Self> {
+        // Digits that overflow also parse as infinity.
+        let is_word = || !text.contains(|c: char| c.is_ascii_digit());
+        Some(match data_type {
+            DataType::Boolean if text == "1" || text.eq_ignore_ascii_case("true") => Self::Boolean(true),
+            DataType::Boolean if text == "0" || text.eq_ignore_ascii_case("false") => Self::Boolean(false),
+            DataType::Int32 => Self::Int32(text.parse().ok()?),
+            DataType::Int64 => Self::Int64(text.parse().ok()?),
+            DataType::Timestamp => Self::Timestamp(text.parse().ok()?),
+            DataType::Float => {
+                Self::Float(text.parse().ok().filter(|number: &f32| number.is_finite() || is_word())?)
+            }
+            DataType::Double => {
+                Self::Double(text.parse().ok().filter(|number: &f64| number.is_finite() || is_word())?)
+            }
+            DataType::Text => Self::Text(text),
+            DataType::String => Self::String(text),
+            DataType::Date => {
+                let date = text.parse::<jiff::civil::Date>().ok().filter(|date| date.year() >= 1000)?;
+                Self::Date(
+                    i32::from(date.year()) * 10_000 + i32::from(date.month()) * 100 + i32::from(date.day()),
+                )
+            }
+            DataType::Blob => Self::Blob(match text.strip_prefix("0x") {
+                Some(digits) => hex::decode(digits).ok()?.into(),
+                None => text.into_owned().into_bytes().into(),
+            }),
+            DataType::Boolean | DataType::Whole | DataType::Digits => return None,
+        })
+    }
+
+    /// An INT64 if it is whole, with all of its digits, and otherwise a finite DOUBLE.
+    pub fn from_number(text: &str) -> Option<Value<'static>> {
+        match text.parse::<i128>() {
+            Ok(whole) => {
+                Some(whole.try_into().map_or_else(|_| Value::Digits(whole.to_string().into()), Value::Int64))
+            }
+            Err(_) => text.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::Double),
+        }
+    }
+
+    /// As in a message, less the quotes.
+    pub fn text(&self) -> Cow<'_, str> {
+        if let Self::Text(text) | Self::String(text) = self {
+            return Cow::Borrowed(text);
+        }
+        let mut json = Vec::new();
+        put_value(&mut json, self);
+        String::from_utf8_lossy(&json).trim_matches('"').to_owned().into()
+    }
+
+    #[inline]
+    pub fn heap_len(&self) -> usize {
+        match self {
+            Self::Text(text) | Self::String(text) | Self::Digits(text) => text.len(),
+            Self::Blob(bytes) => bytes.len(),
+            _ => 0,
+        }
+    }
+
+    #[inline]
+    pub fn borrowed(&self) -> Value<'_> {
+        self.rebuilt(Cow::Borrowed, Cow::Borrowed)
+    }
+
+    #[inline]
+    pub fn owned(&self) -> Value<'static> {
+        self.rebuilt(|text| text.to_owned().into(), |bytes| bytes.to_vec().into())
+    }
+
+    #[inline(always)]
+    fn rebuilt<'s, 'b>(
+        &'s self,
+        text: impl Fn(&'s str) -> Cow<'b, str>,
+        blob: impl Fn(&'s [u8]) -> Cow<'b, [u8]>,
+    ) -> Value<'b> {
+        match *self {
+            Self::Boolean(value) => Value::Boolean(value),
+            Self::Int32(value) => Value::Int32(value),
+            Self::Int64(value) => Value::Int64(value),
+            Self::Float(value) => Value::Float(value),
+            Self::Double(value) => Value::Double(value),
+            Self::Timestamp(value) => Value::Timestamp(value),
+            Self::Date(value) => Value::Date(value),
+            Self::Whole(value) => Value::Whole(value),
+            Self::Text(ref value) => Value::Text(text(value)),
+            Self::String(ref value) => Value::String(text(value)),
+            Self::Digits(ref value) => Value::Digits(text(value)),
+            Self::Blob(ref value) => Value::Blob(blob(value)),
         }
     }
 
@@ -144,13 +244,42 @@ impl<'a> Value<'a> {
 }
 
 /// The unit of a source's timestamps. The discriminants are stored in the journal.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     #[default]
     Ms = 3,
     Us = 6,
     Ns = 9,
+}
+
+impl Precision {
+    pub fn from_code(code: u8) -> Option<Self> {
+        [Self::Ms, Self::Us, Self::Ns].into_iter().find(|precision| *precision as u8 == code)
+    }
+
+    #[inline]
+    pub fn nanos(self, timestamp: i64) -> i128 {
+        i128::from(timestamp) * i128::from(self.unit())
+    }
+
+    /// Rounds down, and stops at the ends of 64 bits.
+    pub fn of_nanos(self, nanos: i128) -> i64 {
+        nanos.div_euclid(self.unit().into()).clamp(i64::MIN.into(), i64::MAX.into()) as i64
+    }
+
+    pub fn of_clock(self, clock: Micros) -> i64 {
+        self.of_nanos(Self::Us.nanos(clock))
+    }
+
+    /// In nanoseconds.
+    fn unit(self) -> i64 {
+        match self {
+            Self::Ms => 1_000_000,
+            Self::Us => 1000,
+            Self::Ns => 1,
+        }
+    }
 }
 
 impl fmt::Display for Precision {

@@ -1,6 +1,6 @@
 //! Wires the journal to the sinks: routes, lanes, senders, and the dispatcher's and keeper's threads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -15,16 +15,17 @@ use tracing::error;
 
 use super::Storage;
 use super::dispatcher::{Dispatcher, Resumed, Step};
+use super::engine::Cursor;
 use super::keeper::Keeper;
 use super::resume::{self, Extent};
 use super::route::{Lane, RoomSignal, Route};
 use super::sender::{Halt, Phase, Sender};
 use super::target::Target;
 use crate::bell::Bell;
-use crate::config::Config;
+use crate::config::{Config, QueueSettings};
 use crate::journal::Journal;
 use crate::metrics::{JournalMetrics, Metrics};
-use crate::sink::Sinks;
+use crate::sink::{SinkSettings, Sinks};
 use crate::store::{Progress, RouteName};
 use crate::throttle::Throttle;
 
@@ -47,21 +48,29 @@ pub struct Delivery {
 pub struct DeliveryState {
     dispatcher: Arc<Mutex<Dispatcher>>,
     lanes: Arc<[Arc<Lane>]>,
+    cursors: Vec<Arc<Cursor>>,
     journal: Journal,
     journal_metrics: JournalMetrics,
 }
 
 impl Delivery {
     /// Saves each route's starting point before it returns, so sources may start then.
+    ///
+    /// `fed_routes` are those for which triggers' logic may yet have outputs, and `cursors` are that logic's.
     pub fn start(
         config: &Config,
         sinks: &Sinks,
+        fed_routes: &BTreeSet<RouteName>,
+        cursors: Vec<Arc<Cursor>>,
         storage: &Storage,
         metrics: &Metrics,
     ) -> anyhow::Result<Self> {
-        let routes = resume_routes(config, storage, metrics)?;
+        storage.store.keep_alerts_of(|sink| sinks.contains_key(sink))?;
+        sinks.iter().try_for_each(|(name, sink)| sink.start(name, &storage.store, metrics))?;
+        let (routes, dispatcher_bell) =
+            (resume_routes(config, fed_routes, storage, metrics)?, storage.bell_for_new_frames());
         let (have_room, room_signals) = mpsc::channel();
-        let room = RoomSignal { lanes: have_room, bell: storage.dispatcher_bell.clone() };
+        let room = RoomSignal { lanes: have_room, bell: dispatcher_bell.clone() };
         let lanes: Vec<_> = routes
             .iter()
             .flat_map(|Resumed { route, .. }| {
@@ -79,13 +88,13 @@ impl Delivery {
         )));
         let mut keeper = Keeper::new(
             dispatcher.clone(),
+            cursors.clone(),
             storage.journal.clone(),
             storage.store.clone(),
             config.general.journal.clone(),
         );
         let stop_threads = CancellationToken::new();
-        let (shared, bell, stop) =
-            (dispatcher.clone(), storage.dispatcher_bell.clone(), stop_threads.clone());
+        let (shared, bell, stop) = (dispatcher.clone(), dispatcher_bell.clone(), stop_threads.clone());
         let dispatching = std::thread::Builder::new()
             .name("dispatcher".into())
             .spawn(move || dispatch(&shared, &bell, &stop))?;
@@ -99,10 +108,11 @@ impl Delivery {
         let state = DeliveryState {
             dispatcher,
             lanes: lanes.into(),
+            cursors,
             journal: storage.journal.clone(),
             journal_metrics: storage.metrics.clone(),
         };
-        let bells = [storage.dispatcher_bell.clone(), storage.keeper_bell.clone()];
+        let bells = [dispatcher_bell.clone(), storage.keeper_bell.clone()];
         Ok(Self { state, phase, senders, stop_threads, bells, dispatching, keeping })
     }
 
@@ -143,7 +153,7 @@ impl DeliveryState {
     /// Sets the gauges that are worked out when they are asked for.
     pub fn measure(&self) {
         let (dispatcher, head) = (self.dispatcher.lock(), self.journal.head());
-        let mut backlog = 0;
+        let mut backlog = self.cursors.iter().map(|cursor| cursor.measure(head)).max().unwrap_or(0);
         for (route, progress) in dispatcher.progress() {
             let (mut depth, mut age) = (0, Duration::ZERO);
             for lane in self.lanes.get(route.lanes.clone()).unwrap_or_default() {
@@ -163,24 +173,37 @@ impl DeliveryState {
     }
 }
 
-fn resume_routes(config: &Config, storage: &Storage, metrics: &Metrics) -> anyhow::Result<Vec<Resumed>> {
+fn resume_routes(
+    config: &Config,
+    fed_routes: &BTreeSet<RouteName>,
+    storage: &Storage,
+    metrics: &Metrics,
+) -> anyhow::Result<Vec<Resumed>> {
     let extent = Extent { floor: storage.journal.floor(), head: storage.journal.head() };
     let mut saved = storage.store.progress()?;
-    let mut routes = Vec::new();
-    let mut lanes = 0..0;
-    for (trigger_name, trigger) in &config.triggers {
-        for sink in &trigger.sinks {
-            let name = RouteName { trigger: trigger_name.clone(), sink: sink.clone() };
-            let progress = resume::configured(&name, saved.remove(&name), trigger, extent);
-            lanes = lanes.end..lanes.end + trigger.queues.number;
-            let route = Route {
-                metrics: metrics.route(trigger_name, sink),
-                name,
-                settings: trigger.queues,
-                lanes: lanes.clone(),
-            };
-            routes.push(Resumed { route: Arc::new(route), progress });
+    let mut wanted = BTreeMap::new();
+    // Outputs for a trigger that is gone, such as the ends of its alerts, are delivered while their sink remains.
+    for (name, progress) in saved.iter().filter(|(_, progress)| progress.takes_outputs) {
+        if fed_routes.contains(name) || progress.queues.iter().any(|position| position.frame < extent.head) {
+            wanted.insert(name.clone(), (None, QueueSettings::for_backlog(progress.queues.len())));
         }
+    }
+    for (name, trigger) in &config.triggers {
+        let selector = trigger.only_forwards().then_some(&trigger.selector);
+        wanted.extend(trigger.sinks.iter().map(|sink| {
+            (RouteName { trigger: name.clone(), sink: sink.clone() }, (selector, trigger.queues))
+        }));
+    }
+    let (mut routes, mut lanes) = (Vec::new(), 0..0);
+    for (name, (selector, settings)) in wanted {
+        let Some(&SinkSettings { format, precision, .. }) = config.sinks.get(&name.sink) else { continue };
+        let progress = resume::configured(&name, saved.remove(&name), selector, settings.number, extent);
+        lanes = lanes.end..lanes.end + settings.number;
+        let metrics = metrics.route(&name.trigger, &name.sink);
+        routes.push(Resumed {
+            route: Arc::new(Route { name, settings, metrics, format, precision, lanes: lanes.clone() }),
+            progress,
+        });
     }
     let orphans: Vec<(_, Option<Progress>)> = saved
         .iter()
@@ -206,25 +229,17 @@ fn spawn_senders(
     let targets = sinks.iter().map(|(name, sink)| {
         (name, Arc::new(Target::new(name, sink.clone(), max_refusals, metrics.sink(name))))
     });
-    let halts = config.triggers.iter().map(|(name, trigger)| {
-        (
-            name,
-            Halt {
-                on_failure: trigger.stop_if_exception,
-                halted: CancellationToken::new(),
-                gauge: metrics.trigger_halted(name),
-            },
-        )
-    });
-    let (targets, halts): (BTreeMap<_, _>, BTreeMap<_, _>) = (targets.collect(), halts.collect());
+    let (targets, mut halts): (BTreeMap<_, _>, _) = (targets.collect(), BTreeMap::new());
     let mut senders = JoinSet::new();
     for lane in lanes {
-        let name = &lane.route.name;
-        let (target, halt) = targets
-            .get(&name.sink)
-            .cloned()
-            .zip(halts.get(&name.trigger).cloned())
-            .context("a route without its sink")?;
+        let RouteName { trigger, sink } = &lane.route.name;
+        let target = targets.get(sink).cloned().context("a route without its sink")?;
+        let halt = halts.entry(trigger).or_insert_with(|| Halt {
+            on_failure: config.triggers.get(trigger).is_some_and(|trigger| trigger.stop_if_exception),
+            halted: CancellationToken::new(),
+            gauge: metrics.trigger_halted(trigger),
+        });
+        let halt = halt.clone();
         senders.spawn(
             Sender {
                 lane: lane.clone(),

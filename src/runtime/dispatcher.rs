@@ -1,5 +1,6 @@
 //! Reads the journal, matches its batches against the triggers, and fills the lanes' queues.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
@@ -8,7 +9,7 @@ use super::cohorts::{CohortId, Cohorts};
 use super::queue::Offer;
 use super::route::{Lane, Route, device_hash, queue_of};
 use crate::journal::{Found, Frame, Journal, JournalReader};
-use crate::model::{Batch, Match, PatternTrie, ShapeCache, Template, batches};
+use crate::model::{Audience, Batch, Match, PatternTrie, ShapeCache, Template, batches};
 use crate::store::{Position, Progress, Span};
 
 /// A route with its progress as it was at the start.
@@ -21,6 +22,7 @@ pub struct Resumed {
 struct Matches {
     device_hash: u32,
     of_spans: Vec<Match>,
+    all_columns: Box<[u32]>,
 }
 
 pub enum Step {
@@ -37,6 +39,8 @@ pub struct Dispatcher {
     /// In the trie's order, each with its route's number.
     spans: Vec<(usize, Span)>,
     trie: PatternTrie,
+    /// The routes' numbers, by trigger and sink.
+    named: BTreeMap<String, BTreeMap<String, usize>>,
     cache: ShapeCache<Matches>,
     cohorts: Cohorts,
     have_room: mpsc::Receiver<usize>,
@@ -56,7 +60,12 @@ impl Dispatcher {
             .enumerate()
             .flat_map(|(number, route)| route.progress.spans.iter().map(move |span| (number, span.clone())));
         let spans: Vec<_> = spans.collect();
+        let mut named = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (number, Resumed { route, .. }) in routes.iter().enumerate() {
+            named.entry(route.name.trigger.clone()).or_default().insert(route.name.sink.clone(), number);
+        }
         Self {
+            named,
             reader: journal.reader(),
             journal,
             trie: PatternTrie::new(spans.iter().map(|(_, span)| &span.selector.path)),
@@ -92,18 +101,19 @@ impl Dispatcher {
     }
 
     fn dispatch(&mut self, cohort: CohortId, frame: &Frame, first_batch: u32, now: Instant) {
+        let Some(addressees) = self.addressees(frame) else { return };
         for (at, batch) in placed_batches(frame, first_batch) {
             let matches = self.matches(&batch);
-            for found in &matches.of_spans {
-                let Some(lane) = self.lane_for(found, frame, matches.device_hash) else { continue };
+            for (route, columns) in takers(&self.spans, &matches, frame, &addressees) {
+                let lane = self.lane_of(route, matches.device_hash);
                 let start = self.cohorts.start_in(cohort, lane, at);
                 let Some(from) =
-                    start.and_then(|start| self.unsettled(found, matches.device_hash, start, at))
+                    start.and_then(|start| self.unsettled(route, matches.device_hash, start, at))
                 else {
                     continue;
                 };
-                let offer =
-                    Offer { batch: &batch, columns: &found.columns, from, received: frame.received, now };
+                self.template.style = self.routes[route].route.style_for(frame);
+                let offer = Offer { batch: &batch, columns, from, received: frame.received, now };
                 let Some(full_at) = fill(&self.lanes[lane], &offer, &mut self.template) else { continue };
                 if !self.cohorts.park(
                     cohort,
@@ -118,30 +128,43 @@ impl Dispatcher {
         }
     }
 
+    /// The routes that an output is addressed to. `None` if no route can take the frame.
+    fn addressees(&self, frame: &Frame) -> Option<Vec<usize>> {
+        match &frame.audience {
+            Audience::Triggers if !self.spans.is_empty() => Some(Vec::new()),
+            Audience::Sinks { trigger, sinks, .. } => {
+                let routes = self.named.get(trigger)?;
+                Some(sinks.iter().filter_map(|sink| routes.get(sink).copied()).collect())
+            }
+            _ => None,
+        }
+    }
+
     fn matches(&mut self, batch: &Batch<'_>) -> Arc<Matches> {
         self.cache.get(batch, || {
-            Arc::new(Matches { device_hash: device_hash(batch.device()), of_spans: self.trie.matches(batch) })
+            let all_columns = (0..).take(batch.columns().count()).collect();
+            Arc::new(Matches {
+                device_hash: device_hash(batch.device()),
+                of_spans: self.trie.matches(batch),
+                all_columns,
+            })
         })
     }
 
-    /// The lane that takes a match, if its selector held for this frame.
-    fn lane_for(&self, found: &Match, frame: &Frame, device_hash: u32) -> Option<usize> {
-        let (route, span) = &self.spans[found.pattern];
-        let holds = (span.from..span.until.unwrap_or(u64::MAX)).contains(&frame.offset)
-            && span.selector.sees(&frame.source);
-        let lanes = &self.routes[*route].route.lanes;
-        holds.then(|| lanes.start + queue_of(device_hash, lanes.len()))
+    fn lane_of(&self, route: usize, device_hash: u32) -> usize {
+        let lanes = &self.routes[route].route.lanes;
+        lanes.start + queue_of(device_hash, lanes.len())
     }
 
     /// Passes over what was settled under another number of queues. `None` if that leaves nothing of the batch.
     fn unsettled(
         &self,
-        found: &Match,
+        route: usize,
         device_hash: u32,
         start: Position,
         batch: Position,
     ) -> Option<Position> {
-        let earlier = self.routes[self.spans[found.pattern].0].progress.earlier_queues.iter();
+        let earlier = self.routes[route].progress.earlier_queues.iter();
         let settled = earlier.filter_map(|queues| queues.get(queue_of(device_hash, queues.len())));
         let from = settled.fold(start, |from, settled| from.max(*settled));
         (Position { cell: 0, ..from } == batch).then_some(from)
@@ -171,14 +194,13 @@ impl Dispatcher {
     }
 
     fn count_unread(&mut self, frame: &Frame, positions: &[Position], unread: &mut [usize]) {
+        let Some(addressees) = self.addressees(frame) else { return };
         for (at, batch) in placed_batches(frame, 0) {
             let matches = self.matches(&batch);
-            for found in &matches.of_spans {
-                if let Some(lane) = self.lane_for(found, frame, matches.device_hash)
-                    && let Some(from) =
-                        self.unsettled(found, matches.device_hash, positions[lane].max(at), at)
-                {
-                    unread[lane] += batch.points_from(&found.columns, from.cell);
+            for (route, columns) in takers(&self.spans, &matches, frame, &addressees) {
+                let lane = self.lane_of(route, matches.device_hash);
+                if let Some(from) = self.unsettled(route, matches.device_hash, positions[lane].max(at), at) {
+                    unread[lane] += batch.points_from(columns, from.cell);
                 }
             }
         }
@@ -207,10 +229,28 @@ impl Dispatcher {
                     spans: spans.cloned().collect(),
                     earlier_queues: earlier.cloned().collect(),
                     queues,
+                    takes_outputs: progress.takes_outputs,
                 },
             )
         })
     }
+}
+
+/// Each route that takes part of a batch, with its columns: those whose selector held for the frame, or its addressees.
+fn takers<'a>(
+    spans: &'a [(usize, Span)],
+    matches: &'a Matches,
+    frame: &'a Frame,
+    addressees: &'a [usize],
+) -> impl Iterator<Item = (usize, &'a [u32])> {
+    let selected =
+        matches.of_spans.iter().filter(|_| frame.audience == Audience::Triggers).filter_map(|found| {
+            let (route, span) = spans.get(found.pattern)?;
+            let holds = (span.from..span.until.unwrap_or(u64::MAX)).contains(&frame.offset)
+                && span.selector.sees(&frame.source);
+            holds.then_some((*route, &*found.columns))
+        });
+    selected.chain(addressees.iter().map(|route| (*route, &*matches.all_columns)))
 }
 
 fn placed_batches(frame: &Frame, first: u32) -> impl Iterator<Item = (Position, Batch<'_>)> {

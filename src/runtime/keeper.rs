@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tracing::{error, warn};
 
 use super::dispatcher::Dispatcher;
+use super::engine::Cursor;
 use crate::config::{JournalSettings, WhenFull};
 use crate::journal::Journal;
 use crate::store::{Progress, Store};
@@ -19,6 +20,7 @@ const INTERVAL_WHILE_FULL: Duration = Duration::from_millis(20);
 
 pub struct Keeper {
     dispatcher: Arc<Mutex<Dispatcher>>,
+    cursors: Vec<Arc<Cursor>>,
     journal: Journal,
     store: Arc<Store>,
     settings: JournalSettings,
@@ -32,13 +34,14 @@ pub struct Keeper {
 impl Keeper {
     pub fn new(
         dispatcher: Arc<Mutex<Dispatcher>>,
+        cursors: Vec<Arc<Cursor>>,
         journal: Journal,
         store: Arc<Store>,
         settings: JournalSettings,
     ) -> Self {
         let saved = dispatcher.lock().progress().map(|(_, progress)| progress).collect();
         let (failures, filling, full) = Default::default();
-        Self { dispatcher, journal, store, settings, saved, failures, filling, full }
+        Self { dispatcher, cursors, journal, store, settings, saved, failures, filling, full }
     }
 
     /// Returns how long to wait before the next round.
@@ -69,7 +72,7 @@ impl Keeper {
         Ok(())
     }
 
-    /// The offset of the oldest frame that a sink still needs.
+    /// The offset of the oldest frame that a sink or a trigger still needs.
     fn needed_from(&self) -> u64 {
         let head = self.journal.head();
         self.dispatcher
@@ -77,8 +80,15 @@ impl Keeper {
             .progress()
             .flat_map(|(_, progress)| progress.queues)
             .map(|at| at.frame)
+            .chain(self.cursors.iter().map(|cursor| cursor.saved()))
             .min()
             .unwrap_or(head)
+    }
+
+    fn drop_before(&self, floor: u64) -> std::io::Result<()> {
+        let mut reader = self.journal.reader();
+        self.cursors.iter().try_for_each(|cursor| cursor.drop_before(floor, &mut reader))?;
+        self.dispatcher.lock().drop_before(floor)
     }
 
     /// A segment goes only after the positions that no longer need it are saved, unless the disk is
@@ -106,10 +116,7 @@ impl Keeper {
                 if self.full.allows() {
                     error!("the journal is full, so its oldest points are dropped for the sinks that lag");
                 }
-                self.dispatcher
-                    .lock()
-                    .drop_before(segment.end())
-                    .context("cannot count the points to drop")?;
+                self.drop_before(segment.end()).context("cannot count the points to drop")?;
                 checkpoint(self)?;
             }
             self.journal.remove(segment).context("cannot remove a journal segment")?;

@@ -1,8 +1,9 @@
-//! Runs a configuration: opens `data_dir`, starts delivery and then the sources, and stops in order.
+//! Runs a configuration: opens `data_dir`, starts delivery, triggers and then sources, and stops in order.
 
 mod cohorts;
 mod delivery;
 mod dispatcher;
+mod engine;
 mod keeper;
 mod queue;
 mod resume;
@@ -28,6 +29,7 @@ use crate::metrics::Metrics;
 use crate::sink::{self, Sinks};
 use crate::source::iotdb_wal::Until;
 use delivery::Delivery;
+use engine::{Engine, Histories};
 use sender::Phase;
 use sources::Sources;
 use storage::Storage;
@@ -56,6 +58,7 @@ pub fn build_sinks(config: &Config) -> Result<Sinks, ConfigError> {
 pub struct Runtime {
     storage: Storage,
     delivery: Delivery,
+    engine: Engine,
     sources: Sources,
     /// The sources that are yet to be started.
     waiting: BTreeMap<String, Planned>,
@@ -68,8 +71,14 @@ impl Runtime {
     pub fn open(plan: Plan, data_dir: &Path, metrics: Metrics) -> anyhow::Result<Self> {
         let Plan { config, sources: waiting, sinks } = plan;
         let storage = Storage::open(data_dir, &config.general, &metrics)?;
-        let delivery = Delivery::start(&config, &sinks, &storage, &metrics)?;
-        Ok(Self { storage, delivery, sources: Sources::default(), waiting, config, metrics })
+        let (histories, sources) =
+            (Histories::resume(&config.stages(false), &storage)?, Sources::new(&waiting));
+        let (fed_routes, mut engine) = (histories.routes(), Engine::default());
+        let workers = engine.prepare(histories, &config, &sources, &storage, &metrics);
+        let delivery =
+            Delivery::start(&config, &sinks, &fed_routes, engine.cursors.clone(), &storage, &metrics)?;
+        engine.start(workers)?;
+        Ok(Self { storage, delivery, engine, sources, waiting, config, metrics })
     }
 
     pub fn delivery_state(&self) -> DeliveryState {
@@ -87,6 +96,7 @@ impl Runtime {
     /// Waits until the sources have ended, and all their points are delivered or their trigger has halted.
     pub async fn caught_up(&mut self) {
         self.sources.ended().await;
+        self.engine.catch_up().await;
         self.delivery.drain(Phase::Flushing).await;
     }
 
@@ -100,10 +110,15 @@ impl Runtime {
         let in_order = async {
             let _out_of_time = timeout_at(start + allowed / 2, async {
                 self.sources.ended().await;
+                self.engine.catch_up().await;
                 self.delivery.drain(Phase::Draining).await;
             })
             .await;
-            if timeout_at(start + allowed, self.delivery.finish_sends()).await.is_err() {
+            let (sends, _triggers) = tokio::join!(
+                timeout_at(start + allowed, self.delivery.finish_sends()),
+                timeout_at(start + allowed, self.engine.halt())
+            );
+            if sends.is_err() {
                 warn!(
                     "shutdown_timeout has passed; sends still in flight will be made again at the next start"
                 );
@@ -113,8 +128,9 @@ impl Runtime {
             () = in_order => {}
             () = hurry => {}
         }
-        self.storage.journal.close();
         let state = self.delivery_state();
+        drop(self.engine);
+        self.storage.journal.close();
         self.delivery.close().await?;
         let behind: BTreeSet<_> = state.unfinished().map(|lane| &lane.route.name).collect();
         for name in &behind {

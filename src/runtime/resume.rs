@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use tracing::{info, warn};
 
-use crate::config::Trigger;
-use crate::store::{Position, Progress, RouteName, Span};
+use crate::store::{Position, Progress, RouteName, Selector, Span};
 
 /// The journal's first and last offsets.
 #[derive(Debug, Clone, Copy)]
@@ -26,11 +25,20 @@ pub fn known_end(saved: &BTreeMap<RouteName, Progress>) -> u64 {
 }
 
 /// A new route starts at the head. A changed path applies from the head, and the backlog keeps the old one.
-pub fn configured(name: &RouteName, saved: Option<Progress>, trigger: &Trigger, journal: Extent) -> Progress {
+///
+/// A route without a `selector` takes only the outputs of its trigger's logic.
+pub fn configured(
+    name: &RouteName,
+    saved: Option<Progress>,
+    selector: Option<&Selector>,
+    queues: usize,
+    journal: Extent,
+) -> Progress {
     let mut progress = saved.unwrap_or_default();
-    let was_orphan = progress.spans.last().is_some_and(|span| span.until.is_some());
-    if !progress.spans.last().is_some_and(|span| span.until.is_none() && span.selector == trigger.selector) {
-        if !progress.spans.is_empty() {
+    let open = progress.spans.last().filter(|span| span.until.is_none()).map(|span| &span.selector);
+    let was_orphan = open.is_none();
+    if open != selector {
+        if !progress.spans.is_empty() && selector.is_some() {
             info!(
                 trigger = name.trigger,
                 sink = name.sink,
@@ -38,11 +46,16 @@ pub fn configured(name: &RouteName, saved: Option<Progress>, trigger: &Trigger, 
             );
         }
         close_span(&mut progress, journal.head);
-        progress.spans.push(Span { from: journal.head, until: None, selector: trigger.selector.clone() });
+        progress.spans.extend(selector.map(|selector| Span {
+            from: journal.head,
+            until: None,
+            selector: selector.clone(),
+        }));
     }
-    if progress.queues.len() != trigger.queues.number {
+    progress.takes_outputs |= selector.is_none();
+    if progress.queues.len() != queues {
         let slowest = progress.queues.iter().copied().min().unwrap_or(Position::at_frame(journal.head));
-        let earlier = std::mem::replace(&mut progress.queues, vec![slowest; trigger.queues.number]);
+        let earlier = std::mem::replace(&mut progress.queues, vec![slowest; queues]);
         progress.earlier_queues.extend(Some(earlier).filter(|earlier| !earlier.is_empty()));
     }
     if was_orphan && progress.queues.iter().any(|position| position.frame < journal.floor) {
@@ -63,11 +76,11 @@ pub fn configured(name: &RouteName, saved: Option<Progress>, trigger: &Trigger, 
 /// remembered while the frames last, in case the name comes back.
 pub fn orphaned(name: &RouteName, mut progress: Progress, journal: Extent) -> Option<Progress> {
     close_span(&mut progress, journal.head);
-    let until = progress.spans.last()?.until?;
+    let until = if progress.takes_outputs { journal.head } else { progress.spans.last()?.until? };
     let slowest = progress.queues.iter().min()?.frame;
     if slowest >= until {
         return None;
-    } else if until <= journal.floor {
+    } else if until <= journal.floor || (progress.takes_outputs && slowest < journal.floor) {
         warn!(
             trigger = name.trigger,
             sink = name.sink,

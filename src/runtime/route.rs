@@ -10,15 +10,31 @@ use tokio::sync::Notify;
 use super::queue::Queue;
 use crate::bell::Bell;
 use crate::config::QueueSettings;
+use crate::journal::Frame;
 use crate::metrics::RouteMetrics;
+use crate::model::{Audience, Format, Precision, Style};
 use crate::store::RouteName;
 
 pub struct Route {
     pub name: RouteName,
     pub settings: QueueSettings,
     pub metrics: RouteMetrics,
+    pub format: Format,
+    /// The unit that its sink wants timestamps in.
+    pub precision: Option<Precision>,
     /// Its lanes' numbers among those of all routes.
     pub lanes: Range<usize>,
+}
+
+impl Route {
+    /// A backlog of points stays one, though its sink was changed to take alerts.
+    pub fn style_for(&self, frame: &Frame) -> Style {
+        let has_alerts = matches!(frame.audience, Audience::Sinks { alerts: true, .. });
+        Style {
+            format: if self.format == Format::Alerts && !has_alerts { Format::Points } else { self.format },
+            rescale: self.precision.map(|wanted| (frame.precision, wanted)).filter(|(from, to)| from != to),
+        }
+    }
 }
 
 /// Which of `count` queues a device's points take. Saved progress relies on it, so it never changes.

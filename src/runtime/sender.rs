@@ -18,6 +18,9 @@ use crate::net;
 use crate::sink::{Failure, Message};
 use crate::store::{DeadLetter, DeadLetters, Origin};
 
+/// With the back-off, a failure that does not say whose fault it is gets about half a minute to pass.
+const MAX_UNSURE_SENDS: usize = 12;
+
 /// How far a stop has come. It only moves forward.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -52,21 +55,27 @@ impl Sender {
         // Halved by each refusal, until the point that is refused is alone.
         let mut limit = batch_size;
         let mut backoff: Option<ExponentialBackoff> = None;
+        let mut unsure_sends = 0;
         while let Some((message, oldest)) = self.next_message(limit).await {
             let points = message.points();
             let outcome = match self.target.sink.send(&message).await {
                 Ok(()) => {
                     self.lane.route.metrics.delivered.inc_by(points as u64);
                     self.target.accepted(oldest.received);
-                    limit = batch_size.min(2 * limit);
+                    (limit, unsure_sends) = (batch_size.min(2 * limit), 0);
                     Ok(points)
                 }
                 Err(failure) if self.halt.on_failure => Err(failure),
-                Err(Failure::Refused { .. }) if points > 1 => {
+                Err(Failure::Unsure { cause, .. }) if unsure_sends < MAX_UNSURE_SENDS => {
+                    unsure_sends += 1;
+                    Err(Failure::retry(cause))
+                }
+                Err(Failure::Refused { .. } | Failure::Unsure { .. }) if points > 1 => {
                     limit = points / 2;
                     Ok(0)
                 }
-                Err(Failure::Refused { cause, detail }) => {
+                Err(Failure::Refused { cause, detail } | Failure::Unsure { cause, detail }) => {
+                    unsure_sends = 0;
                     self.dead_letter(&message, cause, &detail).await.map(|()| points)
                 }
                 Err(failure) => Err(failure),

@@ -10,11 +10,12 @@ use tracing::{Instrument, error_span, info, warn};
 
 use super::Storage;
 use crate::bell::Bell;
-use crate::config::Config;
+use crate::config::{Config, before_name};
 use crate::metrics::Metrics;
+use crate::model::{Audience, Precision, Selection};
 use crate::setting::Invalid;
 use crate::source::iotdb_wal::{self, Until};
-use crate::source::{Intake, Selection, SourceSettings, mqtt};
+use crate::source::{Hearing, Intake, SourceSettings, mqtt};
 
 /// A source whose settings have been put to the test, as far as that needs no connection.
 pub enum Planned {
@@ -36,6 +37,8 @@ impl Planned {
 
 #[derive(Default)]
 pub struct Sources {
+    pub hearings: BTreeMap<String, Hearing>,
+    pub precisions: BTreeMap<String, Precision>,
     stop: CancellationToken,
     bells: Vec<Bell>,
     running: JoinSet<()>,
@@ -43,6 +46,18 @@ pub struct Sources {
 }
 
 impl Sources {
+    pub fn new(planned: &BTreeMap<String, Planned>) -> Self {
+        let precision = |source: &Planned| match source {
+            Planned::Log(plan) => plan.precision,
+            Planned::Broker(settings) => settings.precision,
+        };
+        Self {
+            hearings: planned.keys().map(|name| (name.clone(), Hearing::default())).collect(),
+            precisions: planned.iter().map(|(name, source)| (name.clone(), precision(source))).collect(),
+            ..Self::default()
+        }
+    }
+
     pub async fn start(
         &mut self,
         planned: BTreeMap<String, Planned>,
@@ -51,15 +66,19 @@ impl Sources {
         storage: &Storage,
         metrics: &Metrics,
     ) -> anyhow::Result<()> {
+        let stages = config.stages(false);
         for (name, source) in planned {
-            let selectors = config
-                .triggers
-                .values()
-                .map(|trigger| &trigger.selector)
-                .filter(|selector| selector.sees(&name));
-            let needed =
-                Selection::new(selectors.map(|selector| &selector.path).chain(&config.general.journal.keep));
-            let intake = Intake::new(&name, storage.journal.clone(), needed);
+            let triggers = config.triggers.values().filter(|trigger| trigger.selector.sees(&name));
+            let paths = triggers
+                .flat_map(|trigger| trigger.findings.also_reads.iter().chain([&trigger.selector.path]));
+            let needed = Selection::new(paths.chain(&config.general.journal.keep));
+            let audience = if stages.contains_key(&before_name(&name)) {
+                Audience::BeforeTriggers
+            } else {
+                Audience::Triggers
+            };
+            let hearing = self.hearings.get(&name).cloned().unwrap_or_default();
+            let intake = Intake::new(&name, storage.journal.clone(), needed, audience, hearing);
             // At this level the span shows on every line, whatever the log's level.
             let span = error_span!("source", source = name);
             let started = match source {

@@ -3,22 +3,24 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::resume;
+use parking_lot::Mutex;
+
+use super::{engine, resume};
 use crate::bell::Bell;
 use crate::config::General;
 use crate::journal::{Event, Journal, Marks};
 use crate::metrics::{JournalMetrics, Metrics};
 use crate::store::{DeadLetters, Store};
 
+#[derive(Clone)]
 pub struct Storage {
     pub store: Arc<Store>,
     pub dead_letters: DeadLetters,
     pub journal: Journal,
     /// As they were when the journal was opened.
-    pub marks: Marks,
+    pub marks: Arc<Marks>,
     pub metrics: JournalMetrics,
-    /// Rung by the journal when it has new frames.
-    pub dispatcher_bell: Bell,
+    readers: Arc<Mutex<Vec<Bell>>>,
     /// Rung by the journal when it is full.
     pub keeper_bell: Bell,
 }
@@ -28,14 +30,13 @@ impl Storage {
         let store = Arc::new(Store::open(data_dir)?);
         let dead_letters =
             DeadLetters::open(store.clone(), settings.dead_letters.max_size.0, all_metrics.dead_letters())?;
-        let (dispatcher_bell, keeper_bell, metrics) =
-            (Bell::default(), Bell::default(), all_metrics.journal());
-        let (synced, full) = (dispatcher_bell.clone(), keeper_bell.clone());
+        let (readers, keeper_bell) = (Arc::new(Mutex::new(Vec::new())), Bell::default());
+        let (synced, full, metrics) = (readers.clone(), keeper_bell.clone(), all_metrics.journal());
         let notify = move |event| match event {
-            Event::Synced => synced.ring(),
+            Event::Synced => synced.lock().iter().for_each(Bell::ring),
             Event::Full => full.ring(),
         };
-        let known_end = resume::known_end(&store.progress()?);
+        let known_end = resume::known_end(&store.progress()?).max(engine::known_end(store.stages()?)?);
         let (journal, marks) = Journal::open(
             &data_dir.join("journal"),
             settings.journal.max_size.0,
@@ -43,6 +44,12 @@ impl Storage {
             metrics.clone(),
             notify,
         )?;
-        Ok(Self { store, dead_letters, journal, marks, metrics, dispatcher_bell, keeper_bell })
+        Ok(Self { store, dead_letters, journal, marks: marks.into(), metrics, readers, keeper_bell })
+    }
+
+    pub fn bell_for_new_frames(&self) -> Bell {
+        let bell = Bell::default();
+        self.readers.lock().push(bell.clone());
+        bell
     }
 }

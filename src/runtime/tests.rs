@@ -10,7 +10,7 @@ use super::dispatcher::{Dispatcher, Resumed};
 use super::resume::{self, Extent};
 use super::route::{Lane, RoomSignal, Route};
 use crate::bell::Bell;
-use crate::config::{QueueSettings, Trigger};
+use crate::config::QueueSettings;
 use crate::journal::{Draft, Journal, Marks};
 use crate::metrics::Metrics;
 use crate::model::{Batches, Precision, Value};
@@ -46,13 +46,14 @@ fn start(journal: &Journal, saved: Vec<Progress>, rng: &mut Rng) -> (Dispatcher,
             linger: Duration::ZERO,
         };
         let selector = Selector { path: path.parse().unwrap(), sources: None };
-        let trigger = Trigger { selector, sinks: Vec::new(), queues, stop_if_exception: false };
         let name = RouteName { trigger: number.to_string(), sink: String::new() };
-        let progress = resume::configured(&name, saved.next(), &trigger, extent);
+        let progress = resume::configured(&name, saved.next(), Some(&selector), queues.number, extent);
         let metrics = Metrics::default().route("", "");
         let route = Arc::new(Route {
             name,
             settings: queues,
+            format: Default::default(),
+            precision: None,
             metrics,
             lanes: lanes.len()..lanes.len() + queues.number,
         });
@@ -94,7 +95,8 @@ impl World {
                 }
             }
         }
-        let draft = Draft::new("db", Precision::Ms, SystemTime::now(), Marks::new(), &batches);
+        let draft =
+            Draft::new("db", &Default::default(), Precision::Ms, SystemTime::now(), Marks::new(), &batches);
         self.journal.append(draft).blocking_recv().unwrap();
     }
 

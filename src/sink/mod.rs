@@ -1,6 +1,8 @@
 //! Sinks take messages out of the process.
 
+pub mod alertmanager;
 pub mod http;
+mod iotdb;
 mod message;
 pub mod mqtt;
 pub mod stdout;
@@ -13,13 +15,23 @@ use futures_util::future::BoxFuture;
 
 pub use message::Message;
 
+use crate::metrics::Metrics;
+use crate::model::{Format, Precision};
 use crate::setting::Invalid;
+use crate::store::Store;
+
+const MAX_DETAIL_LEN: usize = 1024;
 
 /// A receiver of messages.
 ///
 /// Several sends may run at once, but never two with points of the same trigger and device. A
 /// message can come again after a failure or a crash. A send may be cancelled at any moment.
 pub trait Sink: Send + Sync {
+    /// Comes before any send, within the async runtime, for a sink that has work of its own.
+    fn start(&self, _name: &str, _store: &Arc<Store>, _metrics: &Metrics) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// `Ok` promises that the receiver has acknowledged every point, and so ends our care for them.
     fn send<'a>(&'a self, message: &'a Message) -> BoxFuture<'a, Result<(), Failure>>;
 
@@ -41,6 +53,8 @@ pub enum Failure {
     Hold { cause: String },
     /// Some point is refused for good. `detail` is the receiver's own words, kept out of the log.
     Refused { cause: String, detail: String },
+    /// It may pass, or some point may be to blame. It counts as a refusal once it has lasted.
+    Unsure { cause: String, detail: String },
 }
 
 impl Failure {
@@ -48,18 +62,59 @@ impl Failure {
         Self::Retry { cause: cause.to_string(), after: None }
     }
 
+    pub fn refused(cause: String, detail: &str) -> Self {
+        Self::Refused { cause, detail: format!("{detail:.MAX_DETAIL_LEN$}") }
+    }
+
+    pub fn unsure(self) -> Self {
+        if let Self::Refused { cause, detail } = self { Self::Unsure { cause, detail } } else { self }
+    }
+
     pub fn cause(&self) -> &str {
         match self {
-            Self::Retry { cause, .. } | Self::Hold { cause } | Self::Refused { cause, .. } => cause,
+            Self::Retry { cause, .. }
+            | Self::Hold { cause }
+            | Self::Refused { cause, .. }
+            | Self::Unsure { cause, .. } => cause,
         }
     }
 }
 
 #[derive(Debug, Clone)]
-pub enum SinkSettings {
+pub struct SinkSettings {
+    pub kind: SinkKind,
+    pub format: Format,
+    /// The unit of timestamps in the database that it writes to, if that is not its sources'.
+    pub precision: Option<Precision>,
+    /// The log sources that show its writes. `None` is all of them.
+    pub feeds: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone)]
+pub enum SinkKind {
     Http(http::Settings),
     Mqtt(mqtt::Settings),
     Stdout,
+    Iotdb(http::Settings),
+    Alertmanager(alertmanager::Settings),
+}
+
+impl SinkSettings {
+    pub fn takes_alerts(&self) -> bool {
+        self.format == Format::Alerts
+    }
+
+    pub fn writes_back(&self) -> bool {
+        matches!(self.format, Format::Typed | Format::Iotdb)
+    }
+
+    fn http_servers(&self) -> &[http::Settings] {
+        match &self.kind {
+            SinkKind::Http(server) | SinkKind::Iotdb(server) => std::slice::from_ref(server),
+            SinkKind::Alertmanager(settings) => &settings.instances,
+            SinkKind::Mqtt(_) | SinkKind::Stdout => &[],
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -75,16 +130,16 @@ pub type Sinks = BTreeMap<String, Arc<dyn Sink>>;
 pub fn build(settings: &BTreeMap<String, SinkSettings>, sizes: PoolSizes) -> Result<Sinks, Invalid> {
     let (mut http_pool, mut mqtt_pools) =
         (http::Pool::new(sizes.http, sizes.http_per_route), mqtt::Pools::new(sizes.mqtt));
-    for sink in settings.values() {
-        if let SinkSettings::Http(sink) = sink {
-            http_pool.expect_sink(sink);
-        }
-    }
+    settings.values().flat_map(SinkSettings::http_servers).for_each(|server| http_pool.expect_sink(server));
     let mut build_one = |sink: &SinkSettings| -> Result<Arc<dyn Sink>, Invalid> {
-        Ok(match sink {
-            SinkSettings::Http(sink) => Arc::new(http::HttpSink::new(sink, &mut http_pool)?),
-            SinkSettings::Mqtt(sink) => Arc::new(mqtt::MqttSink::new(sink, &mut mqtt_pools)?),
-            SinkSettings::Stdout => Arc::new(stdout::StdoutSink),
+        Ok(match &sink.kind {
+            SinkKind::Http(sink) => Arc::new(http::HttpSink(http::Client::new(sink, &mut http_pool)?)),
+            SinkKind::Mqtt(sink) => Arc::new(mqtt::MqttSink::new(sink, &mut mqtt_pools)?),
+            SinkKind::Stdout => Arc::new(stdout::StdoutSink),
+            SinkKind::Iotdb(sink) => Arc::new(iotdb::IotdbSink(http::Client::new(sink, &mut http_pool)?)),
+            SinkKind::Alertmanager(sink) => {
+                Arc::new(alertmanager::AlertmanagerSink::new(sink, &mut http_pool)?)
+            }
         })
     };
     let built = settings.iter().map(|(name, sink)| match build_one(sink) {

@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
-use super::Selection;
+use super::Hearing;
 use crate::journal::{Draft, Journal, Marks, Receipt};
 use crate::metrics::SourceMetrics;
-use crate::model::{Batch, Batches, Precision};
+use crate::model::{Audience, Batch, Batches, Precision, Selection};
 
 const FRAME_LEN: usize = 256 << 10;
 
@@ -14,6 +14,8 @@ pub struct Intake {
     journal: Journal,
     needed: Selection,
     pub precision: Precision,
+    pub hearing: Hearing,
+    audience: Audience,
     batches: Batches,
     marks: Marks,
     /// When the first of `batches` was taken.
@@ -24,8 +26,16 @@ impl Intake {
     /// How many frames a source may have on their way to the disk. It bounds memory.
     pub const MAX_OPEN_RECEIPTS: usize = 8;
 
-    pub fn new(source: &str, journal: Journal, needed: Selection) -> Self {
+    pub fn new(
+        source: &str,
+        journal: Journal,
+        needed: Selection,
+        audience: Audience,
+        hearing: Hearing,
+    ) -> Self {
         Self {
+            hearing,
+            audience,
             source: source.into(),
             journal,
             needed,
@@ -90,6 +100,7 @@ impl Intake {
         let received = if self.has_points() { self.received } else { SystemTime::now() };
         let draft = Draft::new(
             &self.source,
+            &self.audience,
             self.precision,
             received,
             std::mem::take(&mut self.marks),

@@ -18,6 +18,7 @@ const SIZE: &str = "dead_letters_size";
 pub enum Origin {
     Source { source: String, topic: String },
     Route { trigger: String, sink: String },
+    Trigger { trigger: String },
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -56,7 +57,8 @@ impl DeadLetters {
         tokio::task::spawn_blocking(move || this.add_now(&letters)).await?
     }
 
-    fn add_now(&self, letters: &[DeadLetter]) -> anyhow::Result<Vec<Option<u64>>> {
+    /// The same, on this thread.
+    pub fn add_now(&self, letters: &[DeadLetter]) -> anyhow::Result<Vec<Option<u64>>> {
         let (ids, count, size) = self.store.write(|transaction| {
             let (mut table, mut meta) = (transaction.open_table(LETTERS)?, transaction.open_table(META)?);
             let mut next_id = meta.get(NEXT_ID)?.map_or(1, |id| id.value());

@@ -1,9 +1,11 @@
-//! What lives in `data_dir` beside the journal: progress and dead letters, in one redb file.
+//! What lives in `data_dir` beside the journal: progress, state, alerts and dead letters, in one redb file.
 //!
 //! The table `meta` holds the format version, which covers every table and record here.
 
+mod alerts;
 mod dead_letters;
 mod progress;
+mod stages;
 
 use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
@@ -11,10 +13,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
-use redb::{Database, ReadableTable, TableDefinition, WriteTransaction};
+use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 pub use dead_letters::{DeadLetter, DeadLetters, Origin};
 pub use progress::{Position, Progress, RouteName, Selector, Span};
+pub use stages::{SavedStage, StageChange};
 
 /// A panic on this thread is turned into an error.
 pub const VERIFYING_THREAD: &str = "verify-store";
@@ -56,6 +59,12 @@ impl Store {
         );
         store.instance = instance as u32;
         Ok(store)
+    }
+
+    /// Others can write meanwhile. A table must have been written before it can be read.
+    fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let transaction = self.database.lock().as_ref().context("it has just failed")?.begin_read()?;
+        work(&transaction).with_context(|| format!("cannot use {}", self.path.display()))
     }
 
     /// Runs one transaction. It is synced when this returns.

@@ -63,6 +63,8 @@ pub struct Progress {
     pub queues: Vec<Position>,
     /// Former values of `queues`, from before their number changed.
     pub earlier_queues: Vec<Vec<Position>>,
+    /// The trigger has had logic, whose outputs are addressed to this route and need no span.
+    pub takes_outputs: bool,
 }
 
 impl Store {

@@ -1,4 +1,4 @@
-//! The `http` sink's settings.
+//! How to reach one HTTP server.
 
 use std::collections::BTreeMap;
 
@@ -52,6 +52,16 @@ impl Settings {
             ));
         }
         Ok(())
+    }
+
+    pub fn require_login(&self) -> Result<(), Invalid> {
+        let has_login = self.username.is_some()
+            || !self.endpoint.expose().username().is_empty()
+            || self.bearer_token.is_some();
+        if has_login || self.headers()?.contains_key(header::AUTHORIZATION) {
+            return Ok(());
+        }
+        Err(Invalid::new("username", "is missing; IoTDB's REST service needs a login"))
     }
 
     pub(super) fn headers(&self) -> Result<HeaderMap, Invalid> {

@@ -28,7 +28,7 @@ impl MqttSink {
     }
 
     async fn publish(&self, message: &Message) -> Result<(), Failure> {
-        let refused = |cause| Failure::Refused { cause, detail: String::new() };
+        let refused = |cause| Failure::refused(cause, "");
         if message.body().len() > self.max_message_len() {
             return Err(refused(format!(
                 "the message is longer than max_message_size, {} bytes",

@@ -4,6 +4,7 @@ use secrecy::SecretString;
 use serde::{Deserialize, Deserializer, de};
 
 use super::topic::Topic;
+use crate::model::Format;
 use crate::net::{Broker, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
 use crate::setting::{self, Count, Invalid, Period, Size};
 
@@ -52,7 +53,10 @@ fn millis_or_period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Period
 }
 
 impl Settings {
-    pub fn validate(&self) -> Result<(), Invalid> {
+    pub fn validate(&self, format: Format) -> Result<(), Invalid> {
+        if format == Format::Alerts && self.topic.has_placeholders() {
+            return Err(Invalid::new("topic", "has no placeholders where the format is alerts"));
+        }
         self.timeout.positive("timeout")?;
         self.max_message_size.within("max_message_size", 128, MAX_MESSAGE_SIZE)?;
         self.broker().map(drop)

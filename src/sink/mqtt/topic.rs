@@ -21,8 +21,11 @@ pub struct Topic(String);
 struct Series<'a> {
     #[serde(borrow)]
     device: Cow<'a, str>,
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     measurement: Cow<'a, str>,
+    /// In IoTDB's format.
+    #[serde(default)]
+    measurements: [String; 1],
 }
 
 /// Brokers hang up on a topic that has one of these.
@@ -47,9 +50,13 @@ impl TryFrom<String> for Topic {
 }
 
 impl Topic {
+    pub(super) fn has_placeholders(&self) -> bool {
+        self.0.contains("{{")
+    }
+
     /// One payload for each topic, with that topic's points in their order.
     pub(super) fn split(&self, message: &Message) -> Result<Vec<(String, Bytes)>, String> {
-        if !self.0.contains("{{") {
+        if !self.has_placeholders() {
             return Ok(vec![(self.0.clone(), message.body())]);
         }
         let mut payloads = HashMap::<String, (usize, Vec<u8>)>::new();
@@ -71,7 +78,7 @@ impl Topic {
     }
 
     fn fill(&self, series: &Series<'_>) -> String {
-        let measurement = escape(&series.measurement);
+        let measurement = escape(&series.measurement) + &escape(&series.measurements.concat());
         let pieces: Vec<_> =
             self.0.split(DEVICE).map(|piece| piece.replace(MEASUREMENT, &measurement)).collect();
         pieces.join(&escape(&series.device))
@@ -116,6 +123,7 @@ mod tests {
         let series = Series {
             device: "root.`x/#+\0温{{.measurement}}`".into(),
             measurement: "`{{.device}}%`".into(),
+            measurements: Default::default(),
         };
         assert_eq!(topic.fill(&series), "a/root.`x%2F%23%2B%00温{{.measurement}}`/`{{.device}}%25`");
     }

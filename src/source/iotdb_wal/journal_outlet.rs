@@ -1,7 +1,7 @@
 //! Leads a tailer into the journal, and resumes it from the journal's marks.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, ensure};
 use tokio_util::sync::CancellationToken;
@@ -105,6 +105,10 @@ impl Outlet for JournalOutlet {
         if let Ok(mark) = serde_json::to_vec(position) {
             self.intake.mark(node, mark);
         }
+    }
+
+    fn caught_up_to(&mut self, time: Option<SystemTime>) {
+        time.map_or_else(|| self.intake.hearing.down(), |time| self.intake.hearing.caught_up_to(time));
     }
 
     fn commit(&mut self) -> Result<(), Closed> {

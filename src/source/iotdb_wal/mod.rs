@@ -9,6 +9,7 @@ mod entry;
 mod holder;
 mod home;
 mod journal_outlet;
+mod liveness;
 mod log_reader;
 mod node;
 mod position;

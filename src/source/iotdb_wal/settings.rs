@@ -26,7 +26,7 @@ pub struct Settings {
     #[serde(deserialize_with = "setting::any_case")]
     start: Start,
     #[serde(deserialize_with = "setting::some_any_case")]
-    precision: Option<Precision>,
+    pub precision: Option<Precision>,
     replicated: Option<bool>,
     max_held: Size,
     rescan_interval: Period,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use notify::event::{EventKind, ModifyKind};
 use notify::{EventKindMask, RecommendedWatcher, Watcher};
@@ -15,6 +15,7 @@ use tracing::{Span, error, warn};
 use super::Plan;
 use super::entry::Entry;
 use super::holder::{Holder, Report};
+use super::liveness::Database;
 use super::node::Node;
 use super::position::Position;
 use crate::bell::Bell;
@@ -38,6 +39,9 @@ pub trait Outlet {
 
     /// Notes where a node would resume, once what was taken so far is committed.
     fn mark(&mut self, _node: &str, _position: &Position) {}
+
+    /// All that was written before this time is committed. `None` says that the WAL or its database is down.
+    fn caught_up_to(&mut self, _time: Option<SystemTime>) {}
 
     /// Passes on what was taken. It may wait, which slows the tailer.
     fn commit(&mut self) -> Result<(), Closed>;
@@ -128,7 +132,9 @@ impl Tailer {
         let mut forwarder = Forwarder { outlet, metrics: &metrics, replicated, until, stop, state: Ok(()) };
         let mut first_round = true;
         let mut lag_measured = Instant::now();
+        let mut database = Database::new(&self.plan.dirs);
         loop {
+            let began = SystemTime::now();
             self.take_reports();
             let mut more = false;
             for (key, node) in &mut self.nodes {
@@ -143,6 +149,11 @@ impl Tailer {
             }
             forwarder.state?;
             forwarder.outlet.commit()?;
+            if metrics.source.up.get() == 0 || database.has_stopped() {
+                forwarder.outlet.caught_up_to(None);
+            } else if !more && !stop.is_cancelled() {
+                forwarder.outlet.caught_up_to(Some(began));
+            }
             if std::mem::take(&mut first_round) || lag_measured.elapsed() > LAG_INTERVAL {
                 self.metrics.lag.set(self.nodes.values().map(Node::unread_bytes).sum::<u64>() as i64);
                 lag_measured = Instant::now();

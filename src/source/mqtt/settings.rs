@@ -25,7 +25,8 @@ pub struct Settings {
     #[serde(default)]
     pub(super) retained: bool,
     #[serde(default, deserialize_with = "setting::any_case")]
-    pub(super) precision: Precision,
+    pub precision: Precision,
+    pub store: Option<String>,
     #[serde(default = "Period::seconds::<30>")]
     pub(super) keep_alive: Period,
     #[serde(default = "Size::bytes::<{ 16 << 20 }>")]

@@ -77,6 +77,7 @@ impl Subscriber {
             let began = Instant::now();
             let Err(cause) = self.converse(&stop).await else { return };
             self.inbox.forget_acks();
+            self.inbox.intake.hearing.down();
             self.inbox.metrics.source.up.set(0);
             self.first_attempt = None;
             if warnings.allows() {
@@ -110,6 +111,11 @@ impl Subscriber {
         let mut silent_pings = 0;
         loop {
             let has_room = self.inbox.has_room();
+            match &self.inbox.intake.hearing {
+                hearing if self.inbox.metrics.source.up.get() == 0 => hearing.down(),
+                hearing if has_room => hearing.keeps_up(),
+                hearing => hearing.falls_behind(),
+            }
             tokio::select! {
                 biased;
                 () = stop.cancelled() => return self.leave(connection).await,
@@ -197,6 +203,7 @@ impl Subscriber {
     }
 
     async fn leave(&mut self, mut connection: Connection) -> anyhow::Result<()> {
+        self.inbox.intake.hearing.down();
         while self.inbox.has_unsynced() {
             let acks = self.inbox.next_acks().await?;
             self.send(&mut connection, acks).await?;

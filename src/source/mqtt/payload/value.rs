@@ -35,8 +35,8 @@ pub(super) fn read(raw: &RawValue, declared: Option<DataType>) -> Result<Option<
     }
     match declared {
         Some(data_type) => {
-            let misfit = || format!("does not fit the type {}", format!("{data_type:?}").to_uppercase());
-            typed(text, data_type).map(Some).ok_or_else(misfit)
+            let misfit = || format!("does not fit the type {}", data_type.name());
+            Value::parse(text, data_type).map(Some).ok_or_else(misfit)
         }
         None if quoted => Ok(Some(Value::Text(text))),
         None => untyped(text).map(Some).ok_or_else(|| "the number is too large for a DOUBLE".into()),
@@ -45,40 +45,9 @@ pub(super) fn read(raw: &RawValue, declared: Option<DataType>) -> Result<Option<
 
 fn untyped(text: Cow<'_, str>) -> Option<Value<'_>> {
     match &*text {
-        "true" | "false" => typed(text, DataType::Boolean),
-        number if number.contains(['.', 'e', 'E']) => typed(text, DataType::Double),
+        "true" | "false" => Value::parse(text, DataType::Boolean),
+        number if number.contains(['.', 'e', 'E']) => Value::parse(text, DataType::Double),
         "-0" => Some(Value::Digits(text)),
         whole => Some(whole.parse().map_or(Value::Digits(text), Value::Whole)),
     }
-}
-
-fn typed(text: Cow<'_, str>, data_type: DataType) -> Option<Value<'_>> {
-    // Digits that overflow also parse as infinity.
-    let is_word = || !text.contains(|c: char| c.is_ascii_digit());
-    Some(match data_type {
-        DataType::Boolean if text == "1" || text.eq_ignore_ascii_case("true") => Value::Boolean(true),
-        DataType::Boolean if text == "0" || text.eq_ignore_ascii_case("false") => Value::Boolean(false),
-        DataType::Int32 => Value::Int32(text.parse().ok()?),
-        DataType::Int64 => Value::Int64(text.parse().ok()?),
-        DataType::Timestamp => Value::Timestamp(text.parse().ok()?),
-        DataType::Float => {
-            Value::Float(text.parse().ok().filter(|number: &f32| number.is_finite() || is_word())?)
-        }
-        DataType::Double => {
-            Value::Double(text.parse().ok().filter(|number: &f64| number.is_finite() || is_word())?)
-        }
-        DataType::Text => Value::Text(text),
-        DataType::String => Value::String(text),
-        DataType::Date => {
-            let date = text.parse::<jiff::civil::Date>().ok().filter(|date| date.year() >= 1000)?;
-            Value::Date(
-                i32::from(date.year()) * 10_000 + i32::from(date.month()) * 100 + i32::from(date.day()),
-            )
-        }
-        DataType::Blob => Value::Blob(match text.strip_prefix("0x") {
-            Some(digits) => hex::decode(digits).ok()?.into(),
-            None => text.into_owned().into_bytes().into(),
-        }),
-        DataType::Boolean | DataType::Whole | DataType::Digits => return None,
-    })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Batch, Pattern, PatternTrie, ShapeCache};
+use super::{Batch, Pattern, PatternTrie, ShapeCache};
 
 pub struct Selection {
     trie: PatternTrie,

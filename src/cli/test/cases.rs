@@ -1,0 +1,188 @@
+//! The file of test cases.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value as Json;
+use toml::Spanned;
+
+use crate::model::{Batches, DataType, Point, PointWriter, Value, path};
+use crate::setting::{Period, suggest};
+use crate::trigger::Simulated;
+
+/// The keys of an output, and how often it comes.
+const EXPECTED_KEYS: [&str; 12] = [
+    "trigger",
+    "sink",
+    "series",
+    "timestamp",
+    "value",
+    "status",
+    "labels",
+    "annotations",
+    "startsAt",
+    "endsAt",
+    "dead_letter",
+    "times",
+];
+pub const MAX_ROWS: usize = 100_000_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    case: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Case {
+    pub name: String,
+    pub start: Option<toml::value::Datetime>,
+    pub step: Vec<Spanned<Step>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    #[serde(default)]
+    write: BTreeMap<String, toml::Value>,
+    #[serde(default)]
+    types: BTreeMap<String, String>,
+    #[serde(default)]
+    pub timestamps: Vec<i64>,
+    #[serde(default = "Period::seconds::<1>")]
+    pub every: Period,
+    pub repeat: Option<usize>,
+    pub source: Option<String>,
+    pub wait: Option<Period>,
+    pub down: Option<Period>,
+    expect: Option<Vec<toml::Table>>,
+}
+
+pub struct Cases {
+    pub all: Vec<Case>,
+    name: String,
+    text: String,
+}
+
+impl Cases {
+    pub fn load(path: &Path) -> Result<Self, String> {
+        let name = path.display().to_string();
+        let text = std::fs::read_to_string(path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
+        let mut cases = Self { all: Vec::new(), name, text };
+        let file: File = toml::from_str(&cases.text).map_err(|error| {
+            format!("{}: {}", cases.place(error.span().unwrap_or_default().start), error.message())
+        })?;
+        if file.case.is_empty() {
+            return Err(format!("{} has no [[case]]", cases.name));
+        } else if let Some(case) =
+            file.case.iter().find(|case| case.step.iter().all(|step| step.get_ref().expect.is_none()))
+        {
+            return Err(format!(
+                "{}: the case {:?} has no `expect`, and so would check nothing",
+                cases.name, case.name
+            ));
+        }
+        cases.all = file.case;
+        Ok(cases)
+    }
+
+    pub fn place(&self, offset: usize) -> String {
+        format!("{}:{}", self.name, 1 + self.text.get(..offset).unwrap_or_default().matches('\n').count())
+    }
+}
+
+/// A step's series, each with its values.
+pub struct Writes(Vec<(String, Vec<Value<'static>>)>);
+
+impl Writes {
+    pub fn rows(&self) -> usize {
+        self.0.iter().map(|(_, values)| values.len()).max().unwrap_or(0)
+    }
+
+    pub fn row(&self, row: usize, timestamp: i64) -> Batches {
+        let mut writer = PointWriter::default();
+        for (series, value) in self.0.iter().filter_map(|(series, values)| Some((series, values.get(row)?))) {
+            let (device, measurement) = path::split_last(series);
+            writer.push(&Point { device, measurement, timestamp, value: value.borrowed() });
+        }
+        writer.take()
+    }
+}
+
+impl Step {
+    pub fn writes(&self) -> Result<Writes, String> {
+        if let Some(series) = self.types.keys().find(|series| !self.write.contains_key(*series)) {
+            return Err(format!("`types` names {series}, which the step does not write"));
+        }
+        let column = |(series, given): (&String, &toml::Value)| {
+            let canonical = path::canonical_device(series)
+                .map_err(|cause| format!("{series}: {cause}; write a series in quotes"))?;
+            path::canonical_device(path::split_last(&canonical).0)
+                .map_err(|_| format!("{series}: a series is a device and a measurement"))?;
+            let data_type = self
+                .types
+                .get(series)
+                .map(|name| DataType::from_name(name).ok_or_else(|| format!("unknown type {name}")))
+                .transpose()?;
+            let values = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter();
+            let values = values.map(|given| {
+                value(given, data_type).ok_or_else(|| format!("{series} cannot have the value {given}"))
+            });
+            Ok((canonical.into_owned(), values.collect::<Result<_, String>>()?))
+        };
+        let writes = Writes(self.write.iter().map(column).collect::<Result<_, String>>()?);
+        let rows = writes.rows().saturating_mul(self.repeat.unwrap_or(1));
+        if rows > MAX_ROWS {
+            Err(format!("a step writes at most {MAX_ROWS} rows"))
+        } else if !self.timestamps.is_empty() && self.timestamps.len() != rows {
+            Err(format!("there are {} timestamps for {rows} rows", self.timestamps.len()))
+        } else {
+            Ok(writes)
+        }
+    }
+
+    /// Each with how often it is expected.
+    pub fn expected(&self) -> Result<Option<Vec<(Simulated, usize)>>, String> {
+        let one = |table: &toml::Table| {
+            if let Some(key) = table.keys().find(|key| !EXPECTED_KEYS.contains(&key.as_str())) {
+                return Err(format!(
+                    "`expect` has the unknown key `{key}`{}",
+                    suggest(key, EXPECTED_KEYS.into_iter())
+                ));
+            }
+            let mut fields: Simulated = table.iter().map(|(key, given)| (key.clone(), json(given))).collect();
+            let times = fields
+                .remove("times")
+                .map_or(Some(1), |times| times.as_u64())
+                .ok_or("`times` is a whole number")?;
+            Ok((fields, times as usize))
+        };
+        self.expect.as_ref().map(|all| all.iter().map(one).collect()).transpose()
+    }
+}
+
+fn value(given: &toml::Value, data_type: Option<DataType>) -> Option<Value<'static>> {
+    let natural = match given {
+        toml::Value::Integer(number) => Value::Int64(*number),
+        toml::Value::Float(number) => Value::Double(*number),
+        toml::Value::Boolean(truth) => Value::Boolean(*truth),
+        toml::Value::String(text) => Value::Text(text.clone().into()),
+        toml::Value::Datetime(date) => Value::parse(date.to_string().into(), DataType::Date)?,
+        toml::Value::Array(_) | toml::Value::Table(_) => return None,
+    };
+    data_type.map_or(Some(natural.owned()), |data_type| {
+        Value::parse(natural.text().into_owned().into(), data_type)
+    })
+}
+
+/// Spelt as in a message.
+fn json(given: &toml::Value) -> Json {
+    match given {
+        toml::Value::Float(number) if !number.is_finite() => Value::Double(*number).text().into(),
+        toml::Value::Datetime(time) => time.to_string().into(),
+        other => serde_json::to_value(other).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,122 @@
+//! The keys of a trigger's table that give it logic.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::Config;
+use crate::model::Pattern;
+use crate::setting::{self, FilePath, Invalid, Period, Size};
+use crate::trigger::{AlertSettings, Definition, Recipient, ScriptFile, StateLimits, Texts, WindowSettings};
+
+pub(super) const KEYS: [&str; 14] = [
+    "where",
+    "window",
+    "having",
+    "select",
+    "into",
+    "alert",
+    "with",
+    "overrides",
+    "late",
+    "max_ahead",
+    "state",
+    "script",
+    "script_timeout",
+    "script_memory",
+];
+const MAX_SCRIPT_LEN: u64 = 4 << 20;
+
+#[derive(Deserialize)]
+pub(super) struct Logic {
+    #[serde(rename = "where")]
+    filter: Option<String>,
+    window: Option<WindowSettings>,
+    having: Option<String>,
+    select: Option<String>,
+    into: Option<String>,
+    alert: Option<AlertSettings>,
+    #[serde(default)]
+    with: Texts,
+    #[serde(default)]
+    overrides: BTreeMap<String, Texts>,
+    #[serde(default, deserialize_with = "setting::list")]
+    pub late: Vec<String>,
+    #[serde(default = "Period::seconds::<600>")]
+    max_ahead: Period,
+    #[serde(default)]
+    state: StateLimits,
+    script: Option<String>,
+    #[serde(default = "Period::seconds::<1>")]
+    script_timeout: Period,
+    #[serde(default = "Size::bytes::<{ 64 << 20 }>")]
+    script_memory: Size,
+}
+
+impl Logic {
+    pub fn define(
+        self,
+        name: &str,
+        path: Pattern,
+        sinks: &[String],
+        config: &Config,
+    ) -> Result<Definition, Invalid> {
+        let takes_alerts = |name: &String| config.sinks.get(name).is_some_and(|sink| sink.takes_alerts());
+        let has_alerts = self.alert.is_some() || self.script.is_some();
+        if let Some(sink) = sinks.iter().find(|sink| takes_alerts(sink) && !has_alerts) {
+            return Err(Invalid::new(
+                "sinks",
+                format!("{sink} takes alerts, and this trigger has no `alert` or `script`"),
+            ));
+        } else if let Some(sink) = self.late.iter().find(|sink| takes_alerts(sink)) {
+            return Err(Invalid::new("late", format!("{sink} takes alerts, not points")));
+        }
+        let overrides = self.overrides.into_iter().map(|(path, texts)| match path.parse() {
+            Ok(pattern) => Ok((pattern, texts)),
+            Err(cause) => Err(Invalid::new(&format!("overrides.{path}"), cause)),
+        });
+        let script = self.script.map(|name| {
+            Ok(ScriptFile {
+                text: read_script(&name, &config.general.trigger_root_dir)
+                    .map_err(|problem| Invalid::new("script", problem))?,
+                name,
+                timeout: self.script_timeout.positive("script_timeout")?,
+                max_memory: self.script_memory.within("script_memory", 1 << 20, 4 << 30)?,
+            })
+        });
+        Ok(Definition {
+            name: name.into(),
+            path,
+            sinks: sinks
+                .iter()
+                .map(|name| Recipient { name: name.clone(), takes_alerts: takes_alerts(name) })
+                .collect(),
+            late: self.late,
+            with: self.with,
+            overrides: overrides.collect::<Result<_, _>>()?,
+            filter: self.filter,
+            window: self.window,
+            having: self.having,
+            select: self.select,
+            into: self.into,
+            alert: self.alert,
+            script: script.transpose()?,
+            max_ahead: self.max_ahead.0,
+            state: self.state,
+        })
+    }
+}
+
+/// Links are followed first, so that none leads out of the folder.
+fn read_script(name: &str, root: &FilePath) -> Result<String, String> {
+    let resolved =
+        |path: &Path| path.canonicalize().map_err(|cause| format!("cannot read {}: {cause}", path.display()));
+    let path = resolved(&root.join(name))?;
+    if !path.starts_with(resolved(root)?) {
+        return Err(format!("lies outside trigger_root_dir, which is {}", root.display()));
+    } else if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_SCRIPT_LEN) {
+        return Err(format!("{} is not a file of at most {} MiB", path.display(), MAX_SCRIPT_LEN >> 20));
+    }
+    FilePath::from(path).read_text()
+}

@@ -1,0 +1,112 @@
+//! A sink's table.
+
+use serde::Deserialize;
+
+use super::tree::Table;
+use super::typed::{take_type, typed, typed_part};
+use crate::model::{Format, Precision};
+use crate::setting::{self, Invalid, Period};
+use crate::sink::{SinkKind, SinkSettings, alertmanager, http};
+
+/// IoTDB's default limit for a whole packet is 1 MiB.
+const IOTDB_MESSAGE_SIZE: &str = "1MB";
+
+#[derive(Deserialize)]
+struct Common {
+    #[serde(default, deserialize_with = "setting::some_any_case")]
+    format: Option<Format>,
+    #[serde(default, deserialize_with = "setting::some_any_case")]
+    precision: Option<Precision>,
+    #[serde(default, deserialize_with = "setting::some_list")]
+    feeds: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Alertmanager {
+    #[serde(deserialize_with = "setting::list")]
+    endpoints: Vec<String>,
+    #[serde(default = "Period::seconds::<30>")]
+    repeat: Period,
+}
+
+pub(super) fn read(mut table: Table) -> Result<SinkSettings, Invalid> {
+    let kind = take_type(&mut table, "type", &["http", "mqtt", "stdout", "iotdb", "alertmanager"])?;
+    of_kind(kind, table)
+}
+
+pub(super) fn of_kind(kind: &str, table: Table) -> Result<SinkSettings, Invalid> {
+    typed_part(table, &["format", "precision", "feeds"], |Common { format, precision, feeds }, table| {
+        let format = match (kind, format) {
+            ("iotdb", None) => Format::Typed,
+            ("alertmanager", None) => Format::Alerts,
+            ("iotdb" | "alertmanager", Some(_)) => {
+                return Err(Invalid::new("format", format!("is fixed for a sink of type {kind}")));
+            }
+            ("http" | "stdout", Some(Format::Iotdb)) => {
+                return Err(Invalid::new(
+                    "format",
+                    "iotdb is for an mqtt sink; a sink of type iotdb writes over HTTP",
+                ));
+            }
+            (_, format) => format.unwrap_or_default(),
+        };
+        let settings = SinkSettings { kind: connection(kind, format, table)?, format, precision, feeds };
+        match [("precision", precision.is_some()), ("feeds", settings.feeds.is_some())]
+            .iter()
+            .find(|(_, is_set)| *is_set)
+        {
+            Some((key, _)) if !settings.writes_back() => {
+                Err(Invalid::new(key, "is for a sink that writes to IoTDB"))
+            }
+            _ => Ok(settings),
+        }
+    })
+}
+
+fn connection(kind: &str, format: Format, mut table: Table) -> Result<SinkKind, Invalid> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct NoSettings {}
+
+    match kind {
+        "http" => server(table).map(SinkKind::Http),
+        "iotdb" => server(table).and_then(|server| server.require_login().map(|()| SinkKind::Iotdb(server))),
+        "alertmanager" => instances(table).map(SinkKind::Alertmanager),
+        "mqtt" => {
+            if format == Format::Iotdb {
+                table.entry("max_message_size".into()).or_insert(IOTDB_MESSAGE_SIZE.into());
+            }
+            let settings: crate::sink::mqtt::Settings = typed(table)?;
+            settings.validate(format).map(|()| SinkKind::Mqtt(settings))
+        }
+        _ => typed(table).map(|NoSettings {}| SinkKind::Stdout),
+    }
+}
+
+fn server(table: Table) -> Result<http::Settings, Invalid> {
+    let settings: http::Settings = typed(table)?;
+    settings.validate().map(|()| settings)
+}
+
+/// Each takes the other keys as an `http` sink does.
+fn instances(table: Table) -> Result<alertmanager::Settings, Invalid> {
+    if table.contains_key("endpoint") {
+        return Err(Invalid::new("endpoint", "unknown key; did you mean `endpoints`?"));
+    }
+    typed_part(table, &["endpoints", "repeat"], |Alertmanager { endpoints, repeat }, table| {
+        if endpoints.is_empty() {
+            return Err(Invalid::new("endpoints", "needs the URL of at least one Alertmanager"));
+        }
+        let instance = |endpoint: String| {
+            let mut table = table.clone();
+            table.insert("endpoint".into(), endpoint.into());
+            server(table).map_err(|invalid| {
+                if invalid.key == "endpoint" { Invalid::new("endpoints", invalid.problem) } else { invalid }
+            })
+        };
+        Ok(alertmanager::Settings {
+            instances: endpoints.into_iter().map(instance).collect::<Result<_, _>>()?,
+            repeat: repeat.positive("repeat")?,
+        })
+    })
+}

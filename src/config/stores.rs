@@ -1,0 +1,132 @@
+//! Sources that are the way into a database, and the BEFORE triggers on that way.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::{Config, Trigger, trigger};
+use crate::setting::{Invalid, suggest};
+use crate::source::SourceSettings;
+use crate::trigger::StageDefinition;
+
+/// Names a source's write to its store among the triggers.
+pub fn store_name(source: &str) -> String {
+    format!("store:{source}")
+}
+
+impl Config {
+    /// Each source that has a `store`, with that sink's name.
+    pub(super) fn stores(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.sources.iter().filter_map(|(name, source)| Some((name, source.store()?)))
+    }
+
+    /// The log sources in which a sink's writes show.
+    pub(super) fn logs_fed_by<'a>(&'a self, sink: &str) -> impl Iterator<Item = &'a String> + use<'a> {
+        let sink = self.sinks.get(sink).filter(|sink| sink.writes_back());
+        let logs = self
+            .sources
+            .iter()
+            .filter(|(_, source)| matches!(source, SourceSettings::IotdbWal(_)))
+            .map(|(name, _)| name);
+        logs.filter(move |name| {
+            sink.is_some_and(|sink| sink.feeds.as_ref().is_none_or(|feeds| feeds.contains(name)))
+        })
+    }
+
+    pub(super) fn check_stores(&self) -> Result<(), Invalid> {
+        for (source, store) in self.stores() {
+            let problem = match self.sinks.get(store) {
+                None => format!(
+                    "there is no [sinks.{store}]{}",
+                    suggest(store, self.sinks.keys().map(String::as_str))
+                ),
+                Some(sink) if sink.takes_alerts() => format!("{store} takes alerts, not points"),
+                Some(_) => continue,
+            };
+            return Err(Invalid::new(&format!("sources.{source}.store"), problem));
+        }
+        for (name, sink) in &self.sinks {
+            if let Some(fed) =
+                sink.feeds.iter().flatten().find(|fed| !self.logs_fed_by(name).any(|log| log == *fed))
+            {
+                return Err(Invalid::new(
+                    &format!("sinks.{name}.feeds"),
+                    format!("{fed} is not a source of type iotdb_wal"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The sources that a trigger sees, given those that it names. `None` is every source.
+    pub(super) fn sources_for(
+        &self,
+        is_before: bool,
+        named: Option<Vec<String>>,
+    ) -> Result<Option<Vec<String>>, Invalid> {
+        if !is_before {
+            // What such a source takes reaches the trigger from the log, once it is stored.
+            let fed_log = |source: &String| {
+                self.sources.get(source)?.store().and_then(|store| {
+                    self.logs_fed_by(store).find(|log| named.as_ref().is_none_or(|named| named.contains(log)))
+                })
+            };
+            let seen = named.clone().unwrap_or_else(|| self.sources.keys().cloned().collect());
+            let skips_some = seen.iter().any(|source| fed_log(source).is_some());
+            return Ok(if skips_some {
+                Some(seen.into_iter().filter(|source| fed_log(source).is_none()).collect())
+            } else {
+                named
+            });
+        }
+        let seen = named.unwrap_or_else(|| self.stores().map(|(name, _)| name.clone()).collect());
+        let without_store = seen.iter().find(|name| self.stores().all(|(known, _)| known != *name));
+        let why = match without_store.map(|name| (name, self.sources.get(name))) {
+            Some((name, Some(SourceSettings::IotdbWal(_)))) => {
+                format!("{name} is a log, which shows a write only after the database has made it")
+            }
+            Some((name, _)) => format!("{name} has none"),
+            None if seen.is_empty() => "a log shows a write only after the database has made it".into(),
+            None => return Ok(Some(seen)),
+        };
+        Err(Invalid::new("event", format!("a BEFORE trigger needs a broker source with `store`; {why}")))
+    }
+
+    pub(super) fn add_store_triggers(&mut self) -> Result<(), Invalid> {
+        for (source, store) in
+            Vec::from_iter(self.stores().map(|(source, store)| (source.clone(), store.clone())))
+        {
+            let name = store_name(&source);
+            let trigger = trigger::for_store(&name, source, store, self)?;
+            self.triggers.insert(name, trigger);
+        }
+        Ok(())
+    }
+
+    /// The logic to run, by name. With `with_plain` that includes the triggers that only forward.
+    pub fn stages(&self, with_plain: bool) -> BTreeMap<String, StageDefinition> {
+        let after = self
+            .triggers
+            .iter()
+            .filter(|(_, trigger)| !trigger.is_before && (with_plain || !trigger.only_forwards()));
+        let after = after.map(|(name, Trigger { selector, logic, .. })| {
+            (
+                name.clone(),
+                StageDefinition::After { sources: selector.sources.clone(), trigger: logic.clone().into() },
+            )
+        });
+        let before = self.stores().filter_map(|(source, _)| {
+            let triggers =
+                self.triggers.values().filter(|trigger| trigger.is_before && trigger.selector.sees(source));
+            let mut triggers: Vec<_> = triggers.map(|trigger| trigger.logic.clone()).collect();
+            triggers.sort_by_key(|trigger| Reverse(trigger.path.depth()));
+            (!triggers.is_empty())
+                .then(|| (before_name(source), StageDefinition::Before { source: source.clone(), triggers }))
+        });
+        before.chain(after).collect()
+    }
+}
+
+/// Names a source's BEFORE triggers together.
+pub fn before_name(source: &str) -> String {
+    format!("before:{source}")
+}

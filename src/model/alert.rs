@@ -1,0 +1,47 @@
+//! An alert that fires or is resolved, as sinks get it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Micros;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Firing,
+    Resolved,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Alert {
+    pub status: Status,
+    /// Its identity.
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub starts_at: Timestamp,
+    pub ends_at: Option<Timestamp>,
+}
+
+impl Alert {
+    pub fn firing(
+        labels: BTreeMap<String, String>,
+        annotations: BTreeMap<String, String>,
+        clock: Micros,
+    ) -> Self {
+        let starts_at = Timestamp::from_microsecond(clock).unwrap_or_default();
+        Self { status: Status::Firing, labels, annotations, starts_at, ends_at: None }
+    }
+
+    /// Alertmanager refuses an end before the start, which a clock that was set back would give.
+    pub fn resolve(&mut self, clock: Micros) {
+        self.status = Status::Resolved;
+        self.ends_at = Some(Timestamp::from_microsecond(clock).unwrap_or_default().max(self.starts_at));
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+}

@@ -1,0 +1,132 @@
+//! A worker's place in the journal, which the keeper and the metrics share, and what it wants there.
+
+use std::io;
+use std::ops::Range;
+
+use parking_lot::Mutex;
+
+use super::history::History;
+use crate::journal::{Found, Frame, JournalReader};
+use crate::metrics::{Metrics, StageMetrics};
+use crate::model::{Audience, Batch, Match, PatternTrie, batches};
+use crate::trigger::StageDefinition;
+
+/// One generation of one stage.
+struct Interest {
+    seat: usize,
+    frames: Range<u64>,
+    definition: StageDefinition,
+}
+
+struct Offsets {
+    /// The first frame that the worker has not taken.
+    next: u64,
+    /// Where a restart would begin.
+    saved: u64,
+}
+
+pub struct Cursor {
+    offsets: Mutex<Offsets>,
+    /// In the trie's order.
+    interests: Vec<Interest>,
+    trie: PatternTrie,
+    /// For each seat.
+    metrics: Vec<StageMetrics>,
+}
+
+impl Cursor {
+    pub(super) fn new(histories: &[History], metrics: &Metrics) -> Self {
+        let mut interests = Vec::new();
+        for (seat, history) in histories.iter().enumerate() {
+            let ends = history.generations.iter().skip(1).map(|next| next.from).chain([u64::MAX]);
+            interests.extend(history.generations.iter().zip(ends).filter_map(|(generation, end)| {
+                Some(Interest {
+                    seat,
+                    frames: generation.from.max(history.start())..end,
+                    definition: generation.definition.clone()?,
+                })
+            }));
+        }
+        let start = histories.iter().map(History::start).min().unwrap_or(0);
+        Self {
+            offsets: Mutex::new(Offsets { next: start, saved: start }),
+            trie: PatternTrie::new(&Vec::from_iter(
+                interests.iter().map(|interest| interest.definition.path()),
+            )),
+            interests,
+            metrics: histories.iter().map(|history| metrics.stage(&history.name)).collect(),
+        }
+    }
+
+    pub fn next(&self) -> u64 {
+        self.offsets.lock().next
+    }
+
+    pub fn saved(&self) -> u64 {
+        self.offsets.lock().saved
+    }
+
+    pub(super) fn set_saved(&self, offset: u64) {
+        let mut offsets = self.offsets.lock();
+        offsets.saved = offsets.saved.max(offset);
+    }
+
+    /// Reads the next frame and moves past it. The lock keeps its segment from going meanwhile.
+    pub(super) fn take(&self, reader: &mut JournalReader) -> io::Result<Found> {
+        let mut offsets = self.offsets.lock();
+        let found = reader.read(offsets.next)?;
+        offsets.next = match &found {
+            Found::Frame(frame) => frame.end(),
+            Found::SkipTo(next) => *next,
+            Found::Nothing => offsets.next,
+        };
+        Ok(found)
+    }
+
+    pub(super) fn matches(&self, batch: &Batch<'_>) -> Vec<Match> {
+        self.trie.matches(batch)
+    }
+
+    /// The seat that takes a match in this frame.
+    pub(super) fn seat_for(&self, found: &Match, frame: &Frame) -> Option<usize> {
+        let Interest { seat, frames, definition } = self.interests.get(found.pattern)?;
+        let is_its_turn = match definition {
+            StageDefinition::Before { .. } => frame.audience == Audience::BeforeTriggers,
+            StageDefinition::After { .. } => frame.audience == Audience::Triggers,
+        };
+        (is_its_turn && frames.contains(&frame.offset) && definition.sees(&frame.source)).then_some(*seat)
+    }
+
+    /// Gives up the frames before `floor`, and counts the points that were still to be read there.
+    pub fn drop_before(&self, floor: u64, reader: &mut JournalReader) -> io::Result<()> {
+        let mut offsets = self.offsets.lock();
+        while offsets.next < floor {
+            offsets.next = match reader.read(offsets.next)? {
+                Found::Frame(frame) => self.count_dropped(&frame),
+                Found::SkipTo(next) => next,
+                Found::Nothing => floor,
+            };
+        }
+        offsets.saved = offsets.saved.max(floor);
+        Ok(())
+    }
+
+    /// Returns the frame's end.
+    fn count_dropped(&self, frame: &Frame) -> u64 {
+        for batch in batches(frame.batch_bytes()) {
+            for found in self.matches(&batch) {
+                if let Some(metrics) = self.seat_for(&found, frame).and_then(|seat| self.metrics.get(seat)) {
+                    metrics.dropped_journal_full.inc_by(batch.points_from(&found.columns, 0) as u64);
+                }
+            }
+        }
+        frame.end()
+    }
+
+    /// Sets the gauges, and returns the lag.
+    pub fn measure(&self, head: u64) -> u64 {
+        let lag = head.saturating_sub(self.next());
+        self.metrics.iter().for_each(|metrics| metrics.lag.set(lag as i64));
+        lag
+    }
+}

@@ -1,0 +1,255 @@
+//! A thread that reads the journal for its stages, lets time pass for them, and saves their checkpoints.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio_util::sync::CancellationToken;
+use tracing::error;
+
+use super::cursor::Cursor;
+use super::history::History;
+use super::outlet::JournalOutlet;
+use super::seat::Seat;
+use crate::bell::Bell;
+use crate::journal::{Found, Frame, JournalReader};
+use crate::model::{Audience, Match, Precision, ShapeCache, Tick, batches, clock_at};
+use crate::runtime::Storage;
+use crate::source::Hearing;
+use crate::store::StageChange;
+use crate::throttle::Throttle;
+use crate::trigger::{Arrival, StageDefinition, Surroundings};
+
+/// After a crash, about so much is read again. Outputs are not repeated, so this costs only time.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
+/// A large state is saved less often, so that saving takes a tenth of the time at most.
+const CHECKPOINT_SHARE: u32 = 10;
+const TIMER_RESOLUTION: Duration = Duration::from_millis(50);
+const RETRY: Duration = Duration::from_secs(1);
+/// The longest sleep, and so how soon a jump of the system's clock is noticed.
+const MAX_WAIT: Duration = Duration::from_secs(10);
+
+pub struct Setup {
+    pub histories: Vec<History>,
+    pub cursor: Arc<Cursor>,
+    pub bell: Bell,
+    pub storage: Storage,
+    pub surroundings: Surroundings,
+    pub hearings: BTreeMap<String, Hearing>,
+    pub precisions: BTreeMap<String, Precision>,
+    /// So many journal bytes call for a checkpoint, since they cannot be removed before it.
+    pub max_unsaved: u64,
+}
+
+pub struct Orders {
+    /// End at the journal's head.
+    pub finish: CancellationToken,
+    /// End after this frame.
+    pub halt: CancellationToken,
+}
+
+pub struct Worker {
+    setup: Setup,
+    seats: Vec<Seat>,
+    reader: JournalReader,
+    cache: ShapeCache<[Match]>,
+    outlet: JournalOutlet,
+    next_switch: Option<u64>,
+    timers_due: Instant,
+    /// A tick that it asked for is on its way.
+    awaits_tick: bool,
+    checkpoint_due: Instant,
+    has_unsaved: bool,
+    /// A checkpoint that could not be saved, with its position.
+    pending: Option<(u64, Vec<StageChange>)>,
+    failures: Throttle,
+}
+
+impl Worker {
+    pub fn load(mut setup: Setup) -> anyhow::Result<Self> {
+        let Setup { storage, surroundings, histories, .. } = &mut setup;
+        let mut outlet = JournalOutlet::new(
+            storage.journal.clone(),
+            storage.dead_letters.clone(),
+            surroundings.abort.clone(),
+        );
+        if let Some(StageDefinition::Before { source, .. }) =
+            histories.iter().flat_map(History::definitions).next()
+        {
+            outlet.source.clone_from(source);
+        }
+        Ok(Self {
+            seats: histories
+                .drain(..)
+                .map(|history| Seat::load(history, storage, surroundings))
+                .collect::<Result<_, _>>()?,
+            reader: storage.journal.reader(),
+            cache: ShapeCache::default(),
+            outlet,
+            next_switch: Some(0),
+            timers_due: Instant::now(),
+            awaits_tick: false,
+            checkpoint_due: Instant::now(),
+            has_unsaved: true,
+            pending: None,
+            failures: Throttle::default(),
+            setup,
+        })
+    }
+
+    pub fn run(mut self, orders: &Orders) {
+        let (position, now, precisions) =
+            (self.setup.cursor.next(), clock_at(SystemTime::now()), &self.setup.precisions);
+        self.seats.iter_mut().for_each(|seat| {
+            seat.start(position, now, &|stage| precision_of(stage, precisions), &mut self.outlet)
+        });
+        while !self.setup.surroundings.abort.is_cancelled() {
+            // Before the read, so that no frame can come between an empty read and the order.
+            let may_finish = orders.finish.is_cancelled();
+            let position = self.setup.cursor.next();
+            self.switch(position);
+            if orders.halt.is_cancelled() {
+                return self.stop(position);
+            }
+            let wait = self.keep_house(position);
+            match self.setup.cursor.take(&mut self.reader) {
+                Ok(Found::Frame(frame)) => self.read(&frame),
+                Ok(Found::SkipTo(_)) => {}
+                Ok(Found::Nothing) if may_finish => return self.stop(position),
+                Ok(Found::Nothing) => {
+                    self.awaits_tick = false;
+                    self.setup.bell.wait(wait);
+                }
+                Err(cause) => {
+                    self.complain("cannot read the journal for triggers; trying again", &cause.into());
+                    self.setup.bell.wait(RETRY);
+                }
+            }
+        }
+    }
+
+    fn read(&mut self, frame: &Frame) {
+        self.switch(frame.offset);
+        let Self { seats, outlet, cache, setup: Setup { cursor, .. }, .. } = self;
+        let (arrival, mut used) =
+            (Arrival { clock: clock_at(frame.received), precision: frame.precision }, BTreeSet::new());
+        outlet.received = frame.received;
+        match &frame.audience {
+            Audience::Sinks { .. } => {}
+            Audience::Timers(tick) => {
+                self.awaits_tick = false;
+                for (number, seat) in seats.iter_mut().enumerate().filter(|(_, seat)| seat.awaits(frame)) {
+                    seat.read(frame, outlet, |stage, outlet| stage.tick(tick, outlet));
+                    used.insert(number);
+                }
+            }
+            Audience::Triggers | Audience::BeforeTriggers => {
+                for batch in batches(frame.batch_bytes()) {
+                    let matches = cache.get(&batch, || cursor.matches(&batch).into());
+                    for number in matches.iter().filter_map(|found| cursor.seat_for(found, frame)) {
+                        let Some(seat) = seats.get_mut(number) else { continue };
+                        seat.read(frame, outlet, |stage, outlet| stage.take(&batch, arrival, outlet));
+                        used.insert(number);
+                    }
+                }
+            }
+        }
+        if !used.is_empty() {
+            self.timers_due = self.timers_due.min(Instant::now() + TIMER_RESOLUTION);
+        }
+        for number in used {
+            seats.get_mut(number).into_iter().for_each(|seat| seat.end_frame(frame, outlet));
+        }
+        outlet.end_frame();
+        self.has_unsaved = true;
+    }
+
+    fn switch(&mut self, position: u64) {
+        if self.next_switch.is_some_and(|switch| switch <= position) {
+            let precisions = &self.setup.precisions;
+            self.outlet.received = SystemTime::now();
+            self.seats.iter_mut().for_each(|seat| {
+                seat.switch(position, &|stage| precision_of(stage, precisions), &mut self.outlet)
+            });
+            self.next_switch = self.seats.iter().filter_map(Seat::next_switch).min();
+            (self.has_unsaved, self.checkpoint_due, self.timers_due) = (true, Instant::now(), Instant::now());
+        }
+    }
+
+    /// Returns how long that can now wait.
+    fn keep_house(&mut self, position: u64) -> Duration {
+        let now = Instant::now();
+        if now >= self.timers_due {
+            self.timers_due = now + self.ask_for_tick();
+        }
+        let is_urgent = self.pending.is_none()
+            && position.saturating_sub(self.setup.cursor.saved()) > self.setup.max_unsaved;
+        if self.has_unsaved && (now >= self.checkpoint_due || is_urgent) {
+            self.checkpoint(position);
+        }
+        let due = if self.has_unsaved { self.timers_due.min(self.checkpoint_due) } else { self.timers_due };
+        due.saturating_duration_since(now)
+    }
+
+    /// Time passes only through the journal, so a due timer asks for a tick. Returns when to look again.
+    fn ask_for_tick(&mut self) -> Duration {
+        let tick: Tick =
+            self.setup.hearings.iter().map(|(source, hearing)| (source.clone(), hearing.get())).collect();
+        let (mut earliest, mut is_wanted) = (i64::MAX, false);
+        for stage in self.seats.iter_mut().filter_map(Seat::stage) {
+            let Some(due) = stage.next_due() else { continue };
+            earliest = earliest.min(due);
+            is_wanted |= stage.heard(&tick).is_some_and(|heard| due <= heard.until);
+        }
+        if is_wanted && !std::mem::replace(&mut self.awaits_tick, true) {
+            self.outlet.tick(tick);
+        }
+        let ahead = earliest.saturating_sub(clock_at(SystemTime::now())).max(0);
+        Duration::from_micros(ahead.unsigned_abs()).clamp(TIMER_RESOLUTION, MAX_WAIT)
+    }
+
+    fn checkpoint(&mut self, position: u64) {
+        let began = Instant::now();
+        if !self.outlet.sync() {
+            return;
+        }
+        let take =
+            || (position, self.seats.iter_mut().filter_map(|seat| seat.checkpoint(position)).collect());
+        let (saved_at, changes) = self.pending.take().unwrap_or_else(take);
+        // An abort cuts short the saving of a script's state too.
+        if self.setup.surroundings.abort.is_cancelled() {
+            return;
+        }
+        match self.setup.storage.store.save_stages(&changes) {
+            Ok(()) => {
+                self.setup.cursor.set_saved(saved_at);
+                self.has_unsaved = saved_at < position;
+            }
+            Err(cause) => {
+                self.complain("cannot save the state of triggers; trying again", &cause);
+                self.pending = Some((saved_at, changes));
+            }
+        }
+        self.checkpoint_due = Instant::now() + CHECKPOINT_INTERVAL.max(began.elapsed() * CHECKPOINT_SHARE);
+    }
+
+    fn stop(mut self, position: u64) {
+        self.outlet.received = SystemTime::now();
+        let now = clock_at(self.outlet.received);
+        self.seats.iter_mut().filter_map(Seat::stage).for_each(|stage| stage.stop(now, &mut self.outlet));
+        if self.pending.is_some() {
+            self.checkpoint(position);
+        }
+        self.checkpoint(position);
+    }
+
+    fn complain(&self, what: &str, cause: &anyhow::Error) {
+        if self.failures.allows() {
+            error!(cause = format!("{cause:#}"), "{what}");
+        }
+    }
+}
+
+fn precision_of(stage: &StageDefinition, sources: &BTreeMap<String, Precision>) -> Precision {
+    sources.iter().find(|(source, _)| stage.sees(source)).map(|(_, precision)| *precision).unwrap_or_default()
+}

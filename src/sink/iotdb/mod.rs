@@ -1,0 +1,151 @@
+//! Writes points to IoTDB over its REST API v2. Writing a point again overwrites it, so any retry is safe.
+
+mod requests;
+
+use futures_util::future::BoxFuture;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use super::http::Client;
+use super::{Failure, Message, Sink};
+use crate::model::Value;
+use requests::{Devices, Rows};
+
+const TYPE_CLASH: u32 = 507;
+const WRONG_ALIGNMENT: u32 = 609;
+
+pub struct IotdbSink(pub Client);
+
+/// A failure arrives as HTTP 200, and only this tells.
+#[derive(Deserialize)]
+struct Status {
+    code: u32,
+    message: Option<String>,
+}
+
+/// With IoTDB's code, if it gave one.
+struct Failed(Option<u32>, Failure);
+
+impl IotdbSink {
+    async fn write(&self, message: &Message) -> Result<(), Failed> {
+        let mut devices =
+            requests::read(&message.body()).map_err(|cause| Failed(None, Failure::refused(cause, "")))?;
+        let mut special = Devices::new();
+        for (device, rows) in &mut devices {
+            let rows = requests::extract(rows, |value| {
+                matches!(value, Value::Blob(_)) || requests::is_not_finite(value)
+            });
+            special.extend((!rows.is_empty()).then(|| (device.clone(), rows)));
+        }
+        devices.retain(|_, rows| !rows.is_empty());
+        if !devices.is_empty() {
+            match self.post("insertRecords", requests::records(devices.iter(), false)).await {
+                Err(Failed(Some(TYPE_CLASH | WRONG_ALIGNMENT), _)) => self.write_apart(devices).await?,
+                outcome => outcome?,
+            }
+        }
+        self.write_apart(special).await
+    }
+
+    /// A new series must be aligned as its device is, which only a refusal shows.
+    async fn write_apart(&self, devices: Devices) -> Result<(), Failed> {
+        for (device, rows) in devices {
+            match self.write_device(&device, rows.clone(), false).await {
+                Err(Failed(Some(WRONG_ALIGNMENT), _)) => self.write_device(&device, rows, true).await?,
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn write_device(&self, device: &String, mut rows: Rows, is_aligned: bool) -> Result<(), Failed> {
+        for tablet in
+            requests::tablets(device, &requests::extract(&mut rows, requests::is_not_finite), is_aligned)
+        {
+            self.post("insertTablet", tablet).await?;
+        }
+        let mut by_sql = requests::extract(&mut rows, |value| matches!(value, Value::Blob(_)));
+        let records = async |rows: &Rows| match rows.is_empty() {
+            true => Ok(()),
+            false => {
+                self.post("insertRecords", requests::records([(device, rows)].into_iter(), is_aligned)).await
+            }
+        };
+        match records(&rows).await {
+            // An average, or a number from JSON, is a DOUBLE only for want of a type. The series may have its own.
+            Err(Failed(Some(TYPE_CLASH), _)) => {
+                for (time, row) in requests::extract(&mut rows, |value| matches!(value, Value::Double(_))) {
+                    by_sql.entry(time).or_default().extend(row);
+                }
+                records(&rows).await?;
+            }
+            outcome => outcome?,
+        }
+        for statement in requests::statements(device, &by_sql, is_aligned) {
+            self.post("nonQuery", statement).await?;
+        }
+        Ok(())
+    }
+
+    async fn post(&self, route: &str, body: Json) -> Result<(), Failed> {
+        let reply = self.call(route, &body).await.map_err(|failure| Failed(None, failure))?;
+        let Status { code, message } = status(&reply).ok_or_else(|| {
+            Failed(
+                None,
+                Failure::Hold {
+                    cause: format!("{} does not answer as IoTDB's REST service does", self.0.endpoint()),
+                },
+            )
+        })?;
+        let (cause, detail) =
+            (format!("{} answered with IoTDB's code {code}", self.0.endpoint()), message.unwrap_or_default());
+        let failure = match code {
+            200 | 400 => return Ok(()),
+            306 | 600..=603 | 606 | 611 | 900..1000 => Failure::retry(cause),
+            800..900 => Failure::Hold { cause: format!("{cause}; check the login and its privileges") },
+            500..=523 | 607 | 609 | 700 | 701 => Failure::refused(cause, &detail),
+            _ => Failure::refused(cause, &detail).unsure(),
+        };
+        Err(Failed(Some(code), failure))
+    }
+
+    async fn call(&self, route: &str, body: &Json) -> Result<Vec<u8>, Failure> {
+        match self.0.post(self.0.route(&format!("/rest/v2/{route}")), body.to_string().into()).await {
+            Err(Failure::Refused { cause, detail })
+                if status(detail.as_bytes()).is_some_and(|status| status.code == 303) =>
+            {
+                Err(Failure::Hold {
+                    cause: format!(
+                        "{cause}; IoTDB cannot read the login, as with a password that has a colon"
+                    ),
+                })
+            }
+            reply => reply,
+        }
+    }
+}
+
+/// A reply that was cut at its limit still starts with its code.
+fn status(reply: &[u8]) -> Option<Status> {
+    serde_json::from_slice(reply).ok().or_else(|| {
+        let (code, _) =
+            str::from_utf8(reply.strip_prefix(br#"{"code":"#)?.get(..8)?).ok()?.split_once(',')?;
+        Some(Status { code: code.parse().ok()?, message: None })
+    })
+}
+
+impl Sink for IotdbSink {
+    fn send<'a>(&'a self, message: &'a Message) -> BoxFuture<'a, Result<(), Failure>> {
+        Box::pin(async { self.write(message).await.map_err(|Failed(_, failure)| failure) })
+    }
+
+    /// A query, since only that shows whether the login is good.
+    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
+        Box::pin(async {
+            self.call("query", &json!({ "sql": "show version" }))
+                .await
+                .map(drop)
+                .map_err(|failure| failure.cause().into())
+        })
+    }
+}

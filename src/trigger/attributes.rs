@@ -1,0 +1,77 @@
+//! A trigger's `with` attributes, and their overrides by path.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::model::{Pattern, PatternTrie, Value};
+
+pub type Texts = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Default)]
+pub struct Attribute {
+    pub text: String,
+    /// A number or a truth if the text reads as one. `None` where only an override elsewhere sets it.
+    pub value: Option<Value<'static>>,
+}
+
+impl Attribute {
+    fn new(text: &str) -> Self {
+        let is_padded = text.len() > 1 && text.starts_with('0') && !text.contains('.');
+        let value = match text.to_ascii_lowercase().parse() {
+            Ok(truth) => Value::Boolean(truth),
+            Err(_) => {
+                Value::from_number(text).filter(|_| !is_padded).unwrap_or(Value::Text(text.to_owned().into()))
+            }
+        };
+        Self { text: text.into(), value: Some(value) }
+    }
+}
+
+#[derive(Debug)]
+pub struct Attributes {
+    /// Values are listed in this order.
+    pub names: Vec<String>,
+    defaults: Arc<[Attribute]>,
+    overrides: Vec<Texts>,
+    trie: PatternTrie,
+}
+
+impl Attributes {
+    pub fn new(with: &Texts, overrides: &[(Pattern, Texts)]) -> Self {
+        let names: BTreeSet<_> =
+            overrides.iter().flat_map(|(_, texts)| texts.keys()).chain(with.keys()).collect();
+        Self {
+            defaults: names
+                .iter()
+                .map(|name| with.get(*name).map(|text| Attribute::new(text)).unwrap_or_default())
+                .collect(),
+            names: names.into_iter().cloned().collect(),
+            overrides: overrides.iter().map(|(_, texts)| texts.clone()).collect(),
+            trie: PatternTrie::new(overrides.iter().map(|(path, _)| path)),
+        }
+    }
+
+    pub fn defaults(&self) -> &[Attribute] {
+        &self.defaults
+    }
+
+    /// For each attribute, the longest path that sets it wins.
+    pub fn of(&self, device: &str, measurement: &str) -> Arc<[Attribute]> {
+        let matching = if self.overrides.is_empty() {
+            Vec::new()
+        } else {
+            self.trie.matches_series(device, measurement)
+        };
+        if matching.is_empty() {
+            return self.defaults.clone();
+        }
+        let overridden =
+            |name: &String| matching.iter().find_map(|number| self.overrides.get(*number)?.get(name));
+        let pairs = self.names.iter().zip(self.defaults.iter());
+        pairs
+            .map(|(name, default)| {
+                overridden(name).map_or_else(|| default.clone(), |text| Attribute::new(text))
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,145 @@
+//! A trigger's logic as it was written.
+//!
+//! Definitions are stored as JSON with their state, so that a backlog is finished under the
+//! definition that it came under. A new field needs a default.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::alert::AlertSettings;
+use super::attributes::Texts;
+use super::rules::Program;
+use super::script::Script;
+use super::window::WindowSettings;
+use super::{Surroundings, output::Emitter};
+use crate::model::Pattern;
+use crate::setting::{Invalid, Period, Size};
+
+/// Logic that reads the journal at one position: an AFTER trigger, or the BEFORE triggers of a source.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum StageDefinition {
+    /// `sources` of `None` is every source.
+    After { sources: Option<Vec<String>>, trigger: Box<Definition> },
+    /// In the order in which they run.
+    Before { source: String, triggers: Vec<Definition> },
+}
+
+impl StageDefinition {
+    pub fn triggers(&self) -> &[Definition] {
+        match self {
+            Self::After { trigger, .. } => std::slice::from_ref(trigger),
+            Self::Before { triggers, .. } => triggers,
+        }
+    }
+
+    pub fn sees(&self, name: &str) -> bool {
+        match self {
+            Self::After { sources, .. } => {
+                sources.as_ref().is_none_or(|sources| sources.iter().any(|source| source == name))
+            }
+            Self::Before { source, .. } => source == name,
+        }
+    }
+
+    /// The series that it must be given.
+    pub fn path(&self) -> Pattern {
+        match self {
+            Self::After { trigger, .. } => trigger.path.clone(),
+            Self::Before { .. } => Pattern::everything(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    pub name: String,
+    pub path: Pattern,
+    pub sinks: Vec<Recipient>,
+    /// The sinks for points that are out of order.
+    pub late: Vec<String>,
+    pub with: Texts,
+    pub overrides: Vec<(Pattern, Texts)>,
+    pub filter: Option<String>,
+    pub window: Option<WindowSettings>,
+    pub having: Option<String>,
+    pub select: Option<String>,
+    pub into: Option<String>,
+    pub alert: Option<AlertSettings>,
+    pub script: Option<ScriptFile>,
+    pub max_ahead: Duration,
+    pub state: StateLimits,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recipient {
+    pub name: String,
+    pub takes_alerts: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ScriptFile {
+    pub name: String,
+    pub text: String,
+    pub timeout: Duration,
+    pub max_memory: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StateLimits {
+    pub max_size: Size,
+    pub expire_after: Period,
+}
+
+impl Default for StateLimits {
+    fn default() -> Self {
+        Self { max_size: Size(256 << 20), expire_after: Period::seconds::<{ 7 * 86_400 }>() }
+    }
+}
+
+/// What loading a definition shows.
+#[derive(Debug, Clone, Default)]
+pub struct Findings {
+    /// Series that it reads though its path may not match them.
+    pub also_reads: Vec<Pattern>,
+    /// Covers every series that it puts out. Nothing is known of a script's.
+    pub writes: Vec<Pattern>,
+    /// A point can take long, so it should not share a thread.
+    pub is_heavy: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Definition {
+    /// Whether it only hands its points to its sinks.
+    pub fn is_plain(&self) -> bool {
+        let expressions = [&self.filter, &self.having, &self.select, &self.into];
+        expressions.into_iter().all(Option::is_none)
+            && self.window.is_none()
+            && self.alert.is_none()
+            && self.script.is_none()
+    }
+
+    /// Compiles it, and runs a script as far as its `onCreate`.
+    pub fn check(&self) -> Result<Findings, Invalid> {
+        self.state.expire_after.positive("state.expire_after")?;
+        self.state.max_size.within("state.max_size", 4 << 10, 1 << 40)?;
+        let Some(file) = &self.script else { return Ok(Program::compile(self)?.findings(self)) };
+        let rules = [
+            ("where", self.filter.is_some()),
+            ("window", self.window.is_some()),
+            ("having", self.having.is_some()),
+            ("select", self.select.is_some()),
+            ("into", self.into.is_some()),
+            ("alert", self.alert.is_some()),
+        ];
+        if let Some((key, _)) = rules.iter().find(|(_, is_set)| *is_set) {
+            return Err(Invalid::new(key, "does not go with a `script`, which does that itself"));
+        }
+        let surroundings = Surroundings::default();
+        let script = Script::load(self, file, Emitter::new(self, None, &surroundings), &surroundings);
+        script
+            .map(|_| Findings { is_heavy: true, ..Findings::default() })
+            .map_err(|problem| Invalid::new("script", problem))
+    }
+}

@@ -1,0 +1,271 @@
+//! Resolves an expression's names, and refuses what can be seen to be wrong before any point comes.
+
+use super::function::{FUNCTIONS, Function};
+use super::{Expression, Node, Number, Scope, Variable};
+use crate::model::{Value, path};
+use crate::setting::suggest;
+use crate::sql::{self, Comparison, Form, SqlError};
+use crate::trigger::summary::Statistic;
+
+const VARIABLES: [(&str, Variable); 11] = [
+    ("value", Variable::Value),
+    ("timestamp", Variable::Timestamp),
+    ("time", Variable::Timestamp),
+    ("device", Variable::Device),
+    ("measurement", Variable::Measurement),
+    ("series", Variable::Series),
+    ("previous", Variable::PreviousValue),
+    ("previous.value", Variable::PreviousValue),
+    ("previous.timestamp", Variable::PreviousTimestamp),
+    ("kept.value", Variable::KeptValue),
+    ("kept.timestamp", Variable::KeptTimestamp),
+];
+const STATISTICS: [(&str, Statistic); 9] = [
+    ("count", Statistic::Count),
+    ("sum", Statistic::Sum),
+    ("avg", Statistic::Mean),
+    ("min", Statistic::Min),
+    ("max", Statistic::Max),
+    ("first", Statistic::First),
+    ("last", Statistic::Last),
+    ("stddev", Statistic::Deviation),
+    ("percentile", Statistic::Percentile(0.0)),
+];
+
+/// What an expression is evaluated for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Level {
+    Point,
+    Window,
+    /// A window whose `select` has given it a `value`.
+    WindowResult,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Aggregate {
+    pub statistic: Statistic,
+    pub argument: Expression,
+}
+
+/// What a trigger's expressions ask for, all together.
+#[derive(Debug, Default)]
+pub struct Needs {
+    pub earlier_points: bool,
+    /// The measurements that `row.` names, in canonical form.
+    pub columns: Vec<String>,
+    pub aggregates: Vec<Aggregate>,
+}
+
+pub struct Compiler<'a> {
+    attributes: &'a [String],
+    pub needs: Needs,
+    /// The place of the first aggregate that was named since this was last taken.
+    pub first_aggregate: Option<usize>,
+}
+
+type Compiled<T = Node> = Result<T, SqlError>;
+
+impl<'a> Compiler<'a> {
+    pub fn new(attributes: &'a [String]) -> Self {
+        Self { attributes, needs: Needs::default(), first_aggregate: None }
+    }
+
+    pub fn value(&mut self, text: &str, level: Level) -> Result<Expression, String> {
+        let compiled = sql::parse_expression(text).and_then(|parsed| self.node(&parsed, level));
+        compiled.map(Expression).map_err(|error| error.show_in(text))
+    }
+
+    pub fn condition(&mut self, text: &str, level: Level) -> Result<Expression, String> {
+        let compiled = sql::parse_expression(text).and_then(|parsed| self.truth(&parsed, level));
+        compiled.map(Expression).map_err(|error| error.show_in(text))
+    }
+
+    fn truth(&mut self, parsed: &sql::Expression, level: Level) -> Compiled {
+        let problem = match (self.node(parsed, level)?, &parsed.form) {
+            (_, Form::Concatenation(_)) => "expected a condition; || joins text, and OR joins conditions",
+            (Node::Arithmetic(..), _) => "expected a condition, such as a comparison",
+            (Node::Constant(Some(value)), _) if !matches!(value, Value::Boolean(_)) => {
+                "expected a condition, such as a comparison"
+            }
+            (node, _) => return Ok(node),
+        };
+        Err(SqlError::new(parsed.at, problem))
+    }
+
+    fn number(&mut self, parsed: &sql::Expression, level: Level) -> Compiled {
+        match self.node(parsed, level)? {
+            Node::Constant(Some(value)) if Number::of(&value).is_err() => {
+                Err(SqlError::new(parsed.at, "expected a number; || joins text"))
+            }
+            node => Ok(node),
+        }
+    }
+
+    fn nodes(&mut self, all: &[sql::Expression], level: Level) -> Compiled<Vec<Node>> {
+        all.iter().map(|parsed| self.node(parsed, level)).collect()
+    }
+
+    fn node(&mut self, parsed: &sql::Expression, level: Level) -> Compiled {
+        let mut boxed = |parsed: &sql::Expression| self.node(parsed, level).map(Box::new);
+        Ok(match &parsed.form {
+            Form::Literal(value) => Node::Constant(value.clone()),
+            Form::Name(parts) => Node::Variable(
+                self.variable(parts, level).map_err(|problem| SqlError::new(parsed.at, problem))?,
+            ),
+            Form::Call(name, arguments) => self.call(parsed.at, name, arguments, level)?,
+            Form::Negative(inner) => {
+                let inner = self.number(inner, level)?;
+                let is_constant = matches!(inner, Node::Constant(_));
+                let negative = Node::Call(Function::Negative, vec![inner]);
+                match negative.value(&Scope::default()) {
+                    Ok(value) if is_constant => Node::Constant(value.as_ref().map(Value::owned)),
+                    _ => negative,
+                }
+            }
+            Form::Arithmetic(first, rest) => {
+                let first = self.number(first, level)?.into();
+                let rest =
+                    rest.iter().map(|(operator, operand)| Ok((*operator, self.number(operand, level)?)));
+                Node::Arithmetic(first, rest.collect::<Compiled<_>>()?)
+            }
+            Form::Concatenation(items) => Node::Call(Function::Concat, self.nodes(items, level)?),
+            Form::Comparison(_, Comparison::Equal | Comparison::NotEqual, b)
+                if b.form == Form::Literal(None) =>
+            {
+                return Err(SqlError::new(
+                    b.at,
+                    "a comparison with NULL never holds; write IS NULL or IS NOT NULL",
+                ));
+            }
+            Form::Comparison(a, comparison, b) => Node::Comparison(boxed(a)?, *comparison, boxed(b)?),
+            Form::IsNull(subject) => Node::IsNull(boxed(subject)?),
+            Form::In(subject, items) => Node::In(boxed(subject)?, self.nodes(items, level)?),
+            Form::Between { subject, low, high } => {
+                Node::Between([*boxed(subject)?, *boxed(low)?, *boxed(high)?].into())
+            }
+            Form::Like { subject, pattern, escape } => {
+                Node::Like { subject: boxed(subject)?, pattern: boxed(pattern)?, escape: *escape }
+            }
+            Form::Not(inner) => Node::Not(self.truth(inner, level)?.into()),
+            Form::And(items) | Form::Or(items) => Node::Junction {
+                decided_by: matches!(parsed.form, Form::Or(_)),
+                items: items.iter().map(|item| self.truth(item, level)).collect::<Compiled<_>>()?,
+            },
+            Form::Case { subject, branches, otherwise } => {
+                let subject = subject.as_deref().map(&mut boxed).transpose()?;
+                let otherwise = otherwise.as_deref().map_or(Ok(Node::Constant(None).into()), boxed)?;
+                let branches = branches.iter().map(|(condition, result)| {
+                    let condition = if subject.is_some() {
+                        self.node(condition, level)
+                    } else {
+                        self.truth(condition, level)
+                    };
+                    Ok((condition?, self.node(result, level)?))
+                });
+                Node::Case { branches: branches.collect::<Compiled<_>>()?, subject, otherwise }
+            }
+        })
+    }
+
+    fn variable(&mut self, parts: &[String], level: Level) -> Result<Variable, String> {
+        let written = parts.join(".");
+        let attribute =
+            |name: &String| self.attributes.iter().position(|known| known == name).map(Variable::Attribute);
+        let attributes = self.attributes.iter().map(String::as_str);
+        let variable = match parts {
+            [scope, name] if scope.eq_ignore_ascii_case("row") => {
+                Variable::Row(place(&mut self.needs.columns, path::quote(name).into()))
+            }
+            [scope, name] if scope.eq_ignore_ascii_case("with") => attribute(name)
+                .ok_or_else(|| format!("`with` has no `{name}`{}", suggest(name, attributes)))?,
+            _ => {
+                let built_in = VARIABLES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&written));
+                built_in.map(|(_, variable)| *variable).or_else(|| attribute(&written)).ok_or_else(|| {
+                    let known =
+                        VARIABLES.iter().map(|(name, _)| *name).chain(attributes).chain(["row.MEASUREMENT"]);
+                    format!("unknown name `{written}`{}", suggest(&written, known))
+                })?
+            }
+        };
+        use Variable::{KeptTimestamp, KeptValue, PreviousTimestamp, PreviousValue, Row};
+        let is_earlier = matches!(variable, PreviousValue | PreviousTimestamp | KeptValue | KeptTimestamp);
+        self.needs.earlier_points |= is_earlier;
+        let is_of_a_point = is_earlier
+            || matches!(variable, Row(_))
+            || (variable == Variable::Value && level != Level::WindowResult);
+        if is_of_a_point && level != Level::Point {
+            return Err(format!(
+                "a window has many points; use an aggregate, such as avg({written}) or last({written})"
+            ));
+        }
+        Ok(variable)
+    }
+
+    fn call(&mut self, at: usize, name: &str, arguments: &[sql::Expression], level: Level) -> Compiled {
+        if let Some((_, statistic)) = STATISTICS.iter().find(|(known, _)| *known == name) {
+            if level == Level::Point {
+                let advice = match statistic {
+                    Statistic::Min | Statistic::Max => "; least and greatest compare their arguments",
+                    _ => "",
+                };
+                let problem = format!(
+                    "{name} needs a `window`, and stands neither in `where` nor in another aggregate{advice}"
+                );
+                return Err(SqlError::new(at, problem));
+            }
+            return self.aggregate(at, name, *statistic, arguments);
+        }
+        let Some((_, function, count)) = FUNCTIONS.iter().find(|(known, ..)| *known == name) else {
+            let known =
+                FUNCTIONS.iter().map(|(name, ..)| *name).chain(STATISTICS.iter().map(|(name, _)| *name));
+            return Err(SqlError::new(at, format!("unknown function `{name}`{}", suggest(name, known))));
+        };
+        if !count.contains(&arguments.len()) {
+            let expected = match count.clone().into_inner() {
+                (1, 1) => "1 argument".into(),
+                (least, most) if least == most => format!("{least} arguments"),
+                (least, usize::MAX) => format!("{least} or more arguments"),
+                (least, most) => format!("{least} or {most} arguments"),
+            };
+            return Err(SqlError::new(at, format!("{name} takes {expected}")));
+        }
+        Ok(Node::Call(*function, self.nodes(arguments, level)?))
+    }
+
+    fn aggregate(
+        &mut self,
+        at: usize,
+        name: &str,
+        statistic: Statistic,
+        arguments: &[sql::Expression],
+    ) -> Compiled {
+        let (statistic, argument) = match (statistic, self.nodes(arguments, Level::Point)?.as_slice()) {
+            (Statistic::Percentile(_), [argument, Node::Constant(Some(rank))])
+                if let Ok(rank @ 0.0..=1.0) = Number::of(rank).map(Number::real) =>
+            {
+                (Statistic::Percentile(rank), argument.clone())
+            }
+            (Statistic::Percentile(_), _) => {
+                return Err(SqlError::new(
+                    at,
+                    "percentile takes a value and a rank from 0 to 1, as in percentile(value, 0.95)",
+                ));
+            }
+            (Statistic::Count, []) => (statistic, Node::Variable(Variable::Value)),
+            (_, [argument]) => (statistic, argument.clone()),
+            _ => return Err(SqlError::new(at, format!("{name} takes 1 argument"))),
+        };
+        let aggregate = Aggregate { statistic, argument: Expression(argument) };
+        let place = place(&mut self.needs.aggregates, aggregate);
+        self.first_aggregate.get_or_insert(place);
+        Ok(Node::Variable(Variable::Aggregate(place)))
+    }
+}
+
+/// Adds the item unless it is there.
+fn place<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    items.iter().position(|known| *known == item).unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    })
+}

@@ -1,0 +1,117 @@
+//! Arithmetic and order. Whole numbers never pass through a float.
+
+use std::cmp::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+use super::Mismatch;
+use crate::model::Value;
+use crate::sql::Arithmetic;
+
+const NOT_A_NUMBER: Mismatch = Mismatch("a number");
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Number {
+    /// Wide enough for any sum or product of two 64-bit integers.
+    Whole(i128),
+    Real(f64),
+}
+
+impl Number {
+    /// Text counts if it reads as a number.
+    #[inline]
+    pub fn of(value: &Value<'_>) -> Result<Self, Mismatch> {
+        match value {
+            Value::Double(number) => Ok(Self::Real(*number)),
+            Value::Float(number) => Ok(Self::Real((*number).into())),
+            Value::Int32(number) => Ok(Self::Whole((*number).into())),
+            Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => {
+                Ok(Self::Whole((*number).into()))
+            }
+            Value::Text(text) | Value::String(text) | Value::Digits(text) => Self::parse(text.trim()),
+            Value::Boolean(_) | Value::Date(_) | Value::Blob(_) => Err(NOT_A_NUMBER),
+        }
+    }
+
+    fn parse(text: &str) -> Result<Self, Mismatch> {
+        text.parse().map(Self::Whole).or_else(|_| text.parse().map(Self::Real)).map_err(|_| NOT_A_NUMBER)
+    }
+
+    #[inline]
+    pub fn real(self) -> f64 {
+        match self {
+            Self::Real(number) => number,
+            // The narrow conversion is one instruction, and the wide one a call.
+            Self::Whole(number) => {
+                i64::try_from(number).map_or_else(|_| number as f64, |number| number as f64)
+            }
+        }
+    }
+
+    /// A whole number stays untyped if it came from one, so that it cannot clash with a later fraction.
+    pub fn into_value(self, untyped: bool) -> Value<'static> {
+        match self {
+            Self::Real(number) => Value::Double(number),
+            Self::Whole(number) => match i64::try_from(number) {
+                Ok(number) if untyped => Value::Whole(number),
+                Ok(number) => Value::Int64(number),
+                Err(_) => Value::Digits(number.to_string().into()),
+            },
+        }
+    }
+
+    /// `None` for a division by zero.
+    #[inline]
+    pub fn apply(self, operator: Arithmetic, other: Self) -> Option<Self> {
+        if let (Self::Whole(a), Self::Whole(b)) = (self, other)
+            && let Some(exact) = match operator {
+                Arithmetic::Add => a.checked_add(b),
+                Arithmetic::Subtract => a.checked_sub(b),
+                Arithmetic::Multiply => a.checked_mul(b),
+                Arithmetic::Remainder => a.checked_rem(b),
+                Arithmetic::Divide => None,
+            }
+        {
+            return Some(Self::Whole(exact));
+        }
+        let (a, b) = (self.real(), other.real());
+        Some(Self::Real(match operator {
+            Arithmetic::Add => a + b,
+            Arithmetic::Subtract => a - b,
+            Arithmetic::Multiply => a * b,
+            Arithmetic::Divide | Arithmetic::Remainder if b == 0.0 => return None,
+            Arithmetic::Divide => a / b,
+            Arithmetic::Remainder => a % b,
+        }))
+    }
+
+    #[inline]
+    fn order(self, other: Self) -> Option<Ordering> {
+        match (self, other) {
+            (Self::Whole(a), Self::Whole(b)) => Some(a.cmp(&b)),
+            (Self::Whole(a), Self::Real(b)) if self.real() == b => Some(a.cmp(&(b as i128))),
+            (Self::Real(a), Self::Whole(b)) if other.real() == a => Some((a as i128).cmp(&b)),
+            _ => self.real().partial_cmp(&other.real()),
+        }
+    }
+}
+
+/// `None` where one is NaN.
+#[inline]
+pub fn compare(a: &Value<'_>, b: &Value<'_>) -> Result<Option<Ordering>, Mismatch> {
+    use Value::{Blob, Boolean, Date, Double, Float, String, Text};
+    Ok(match (a, b) {
+        (Double(a), Double(b)) => a.partial_cmp(b),
+        // In its own width, a FLOAT that prints as 0.1 equals 0.1.
+        (Float(a), Double(b)) => a.partial_cmp(&(*b as f32)),
+        (Double(a), Float(b)) => (*a as f32).partial_cmp(b),
+        (Boolean(a), Boolean(b)) => Some(a.cmp(b)),
+        (Text(_) | String(_) | Date(_) | Blob(_), Text(_) | String(_) | Date(_) | Blob(_)) => {
+            Some(a.text().cmp(&b.text()))
+        }
+        _ => match (Number::of(a), Number::of(b)) {
+            (Ok(a), Ok(b)) => a.order(b),
+            _ => return Err(Mismatch("two values of one kind to compare")),
+        },
+    })
+}

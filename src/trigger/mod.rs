@@ -1,0 +1,60 @@
+//! What a trigger does between matching and delivering: batches in, outputs out.
+//!
+//! Nothing here reads a clock or does I/O. Time comes with each batch and with ticks, so the same
+//! input gives the same output in a live run, after a crash, and on a simulated clock.
+
+mod alert;
+mod attributes;
+mod definition;
+mod destination;
+mod expression;
+mod feedback;
+mod output;
+mod placeholders;
+mod rules;
+mod script;
+mod simulation;
+mod stage;
+mod summary;
+mod table;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+pub use alert::AlertSettings;
+pub use attributes::Texts;
+pub use definition::{Definition, Findings, Recipient, ScriptFile, StageDefinition, StateLimits};
+pub use feedback::{Feedback, Way};
+pub use output::Outlet;
+pub use simulation::{Simulated, Simulation};
+pub use stage::Stage;
+pub use window::WindowSettings;
+
+use crate::metrics::TriggerMetrics;
+use crate::model::{Micros, Precision};
+
+/// How a batch came.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Arrival {
+    /// When its source read it.
+    pub clock: Micros,
+    pub precision: Precision,
+}
+
+/// What a stage shares with the rest of the process.
+#[derive(Clone, Default)]
+pub struct Surroundings {
+    pub feedback: Arc<Feedback>,
+    /// By trigger. One that is missing is counted nowhere.
+    pub metrics: Arc<BTreeMap<String, TriggerMetrics>>,
+    /// Cuts scripts short. The stage's state must not be saved after that.
+    pub abort: CancellationToken,
+}
+
+/// A key of a trigger's state, and its value or `None` if it was removed.
+pub type StateRow = (String, Option<Vec<u8>>);

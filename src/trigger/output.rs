@@ -1,0 +1,246 @@
+//! Gathers what one trigger puts out, and counts what it leaves out.
+
+use tracing::warn;
+
+use super::alert::Firing;
+use super::{Definition, Surroundings, Way};
+use crate::metrics::{Skip, TriggerMetrics};
+use crate::model::{Audience, Batches, Micros, Point, PointWriter, Precision, Value};
+use crate::throttle::Throttle;
+
+/// A stream that has gathered this much is passed on at once.
+const SPILL_LEN: usize = 256 << 10;
+
+/// Takes a stage's outputs. It may wait, which slows the stage.
+pub trait Outlet {
+    fn output(&mut self, audience: &Audience, precision: Precision, batches: &Batches);
+
+    /// Points that a trigger's logic failed on.
+    fn dead_letter(&mut self, trigger: &str, reason: String, points: &Batches);
+}
+
+/// Points for one audience, in order.
+struct Stream {
+    audience: Audience,
+    precision: Precision,
+    writer: PointWriter,
+}
+
+impl Stream {
+    fn new<'a>(trigger: &str, sinks: impl IntoIterator<Item = &'a String>, alerts: bool) -> Self {
+        let audience =
+            Audience::Sinks { trigger: trigger.into(), sinks: sinks.into_iter().cloned().collect(), alerts };
+        Self { audience, precision: Precision::default(), writer: PointWriter::default() }
+    }
+
+    fn sinks(&self) -> &[String] {
+        if let Audience::Sinks { sinks, .. } = &self.audience { sinks } else { &[] }
+    }
+
+    fn takes_alerts(&self) -> bool {
+        matches!(self.audience, Audience::Sinks { alerts: true, .. })
+    }
+
+    #[inline]
+    fn push(&mut self, point: &Point<'_>, precision: Precision, outlet: &mut dyn Outlet) {
+        if precision != self.precision || self.writer.len() >= SPILL_LEN {
+            self.flush(outlet);
+            self.precision = precision;
+        }
+        self.writer.push(point);
+    }
+
+    fn flush(&mut self, outlet: &mut dyn Outlet) {
+        let batches = self.writer.take();
+        if !batches.is_empty() {
+            outlet.output(&self.audience, self.precision, &batches);
+        }
+    }
+}
+
+/// What a BEFORE trigger lets through, for the next one.
+pub struct Onward {
+    pub way: Way,
+    writers: Vec<(Precision, PointWriter)>,
+}
+
+impl Onward {
+    pub fn push(&mut self, point: &Point<'_>, precision: Precision) {
+        if self.writers.last().is_none_or(|(last, _)| *last != precision) {
+            self.writers.push((precision, PointWriter::default()));
+        }
+        if let Some((_, writer)) = self.writers.last_mut() {
+            writer.push(point);
+        }
+    }
+
+    pub fn take(&mut self) -> Vec<(Precision, Batches)> {
+        self.writers.drain(..).map(|(precision, mut writer)| (precision, writer.take())).collect()
+    }
+}
+
+/// Counted apart from the metrics, which are shared between threads.
+#[derive(Default)]
+pub struct Tally {
+    pub points_in: u64,
+    pub points_out: u64,
+    pub windows: u64,
+    skipped: [u64; Skip::ALL.len()],
+}
+
+pub struct Emitter {
+    pub trigger: String,
+    streams: Vec<Stream>,
+    late: Stream,
+    pub onward: Option<Onward>,
+    pub firing: usize,
+    pub tally: Tally,
+    pub metrics: TriggerMetrics,
+    pub warnings: Throttle,
+}
+
+impl Emitter {
+    /// `before` names the source on whose way to its store the trigger lies.
+    pub fn new(definition: &Definition, before: Option<&str>, surroundings: &Surroundings) -> Self {
+        let (name, sinks) = (&definition.name, definition.sinks.iter());
+        // A script can address each sink, and only one stream for each keeps its order.
+        let streams = if definition.script.is_some() {
+            sinks.map(|sink| Stream::new(name, [&sink.name], sink.takes_alerts)).collect()
+        } else {
+            let of_kind = |alerts| {
+                Stream::new(
+                    name,
+                    sinks.clone().filter(|sink| sink.takes_alerts == alerts).map(|sink| &sink.name),
+                    alerts,
+                )
+            };
+            [false, true].map(of_kind).into_iter().filter(|stream| !stream.sinks().is_empty()).collect()
+        };
+        Self {
+            trigger: name.clone(),
+            streams,
+            late: Stream::new(name, &definition.late, false),
+            onward: before.map(|source| Onward { way: Way::Onward(source.into()), writers: Vec::new() }),
+            firing: 0,
+            tally: Tally::default(),
+            metrics: surroundings.metrics.get(name).cloned().unwrap_or_default(),
+            warnings: Throttle::default(),
+        }
+    }
+
+    /// To one sink, or else to all that take points and onward.
+    #[inline]
+    pub fn point(
+        &mut self,
+        point: &Point<'_>,
+        precision: Precision,
+        only: Option<&str>,
+        outlet: &mut dyn Outlet,
+    ) {
+        self.tally.points_out += 1;
+        for stream in addressed(&mut self.streams, only).filter(|stream| !stream.takes_alerts()) {
+            stream.push(point, precision, outlet);
+        }
+        if only.is_none() {
+            self.pass_on(point, precision);
+        }
+    }
+
+    /// Does nothing unless this is a BEFORE trigger.
+    #[inline]
+    pub fn pass_on(&mut self, point: &Point<'_>, precision: Precision) {
+        if let Some(onward) = &mut self.onward {
+            onward.push(point, precision);
+        }
+    }
+
+    pub fn fire(&mut self, firing: &Firing, timestamp: i64, outlet: &mut dyn Outlet) {
+        self.firing += 1;
+        self.announce(firing, timestamp, outlet);
+    }
+
+    /// Without a timestamp, the point that tells of it has the clock's.
+    pub fn resolve(
+        &mut self,
+        mut firing: Firing,
+        timestamp: Option<i64>,
+        clock: Micros,
+        outlet: &mut dyn Outlet,
+    ) {
+        self.firing = self.firing.saturating_sub(1);
+        firing.alert.resolve(clock);
+        self.announce(&firing, timestamp.unwrap_or(firing.precision.of_clock(clock)), outlet);
+    }
+
+    fn announce(&mut self, firing: &Firing, timestamp: i64, outlet: &mut dyn Outlet) {
+        let Firing { alert, device, measurement, precision, only } = firing;
+        for stream in addressed(&mut self.streams, only.as_deref()) {
+            let value = if stream.takes_alerts() {
+                Value::Text(alert.to_json().into())
+            } else {
+                Value::Boolean(alert.ends_at.is_none())
+            };
+            stream.push(&Point { device, measurement, timestamp, value }, *precision, outlet);
+        }
+    }
+
+    #[inline]
+    pub fn skip(&mut self, reason: Skip) {
+        if let Some(count) = self.tally.skipped.get_mut(reason as usize) {
+            *count += 1;
+        }
+    }
+
+    /// For a point that is late, or too far ahead.
+    pub fn out_of_order(
+        &mut self,
+        reason: Skip,
+        point: &Point<'_>,
+        precision: Precision,
+        outlet: &mut dyn Outlet,
+    ) {
+        self.skip(reason);
+        if !self.late.sinks().is_empty() {
+            self.late.push(point, precision, outlet);
+        }
+        if reason == Skip::Future && self.warnings.allows() {
+            let Point { device, measurement, timestamp, .. } = point;
+            warn!(
+                trigger = self.trigger, device, measurement, timestamp, %precision,
+                "a point is more than max_ahead in the future and is skipped; check the device's clock and the source's precision"
+            );
+        }
+    }
+
+    pub fn dead_letter(&mut self, reason: String, points: &[Point<'_>], outlet: &mut dyn Outlet) {
+        let mut writer = PointWriter::default();
+        points.iter().for_each(|point| writer.push(point));
+        self.metrics.dead_lettered.inc_by(points.len() as u64);
+        if self.warnings.allows() {
+            warn!(
+                trigger = self.trigger,
+                reason = format!("{reason:.300}"),
+                "a trigger failed on a point, which is dead-lettered"
+            );
+        }
+        outlet.dead_letter(&self.trigger, reason, &writer.take());
+    }
+
+    pub fn flush(&mut self, outlet: &mut dyn Outlet) {
+        self.streams.iter_mut().chain([&mut self.late]).for_each(|stream| stream.flush(outlet));
+        let Tally { points_in, points_out, windows, skipped } = std::mem::take(&mut self.tally);
+        let metrics = &self.metrics;
+        let counts =
+            [(&metrics.points_in, points_in), (&metrics.points_out, points_out), (&metrics.windows, windows)];
+        for (counter, count) in
+            counts.into_iter().chain(metrics.skipped.iter().zip(skipped)).filter(|(_, count)| *count > 0)
+        {
+            counter.inc_by(count);
+        }
+    }
+}
+
+#[inline]
+fn addressed<'a>(streams: &'a mut [Stream], only: Option<&'a str>) -> impl Iterator<Item = &'a mut Stream> {
+    streams.iter_mut().filter(move |stream| only.is_none_or(|only| stream.sinks() == [only]))
+}

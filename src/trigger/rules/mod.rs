@@ -1,0 +1,235 @@
+//! The logic that is written in TOML, with its state for each series.
+//!
+//! A series' key is its path. What is watched for silence has a row of its own, since points that
+//! `where` drops do not count: its key starts with `?`, and a whole device's has an empty measurement.
+
+mod program;
+mod series;
+mod step;
+
+use std::sync::Arc;
+
+pub use program::Program;
+
+use super::alert::Per;
+use super::attributes::Attribute;
+use super::expression::{Reading, Scope};
+use super::output::Emitter;
+use super::table::{Place, Table};
+use super::{Arrival, Definition, Outlet, StateRow};
+use crate::model::{Batch, Column, Heard, Micros, Point};
+use program::{Alarm, Cause, WATCHED, covers, subject_of};
+use series::{AlertState, Series};
+use step::{Origin, Step};
+
+pub struct Rules {
+    program: Program,
+    table: Table<Series>,
+    pub emitter: Emitter,
+    key: String,
+}
+
+/// One of a batch's columns that is looked at.
+struct Input<'a> {
+    column: Column<'a>,
+    /// `None` where a BEFORE trigger's path does not match it.
+    attributes: Option<Arc<[Attribute]>>,
+}
+
+impl Rules {
+    pub fn new(program: Program, definition: &Definition, emitter: Emitter) -> Self {
+        Self { program, table: Table::new(definition.state), emitter, key: String::new() }
+    }
+
+    pub fn take(&mut self, batch: &Batch<'_>, chosen: &[u32], arrival: Arrival, outlet: &mut dyn Outlet) {
+        let Self { program, table, emitter, key } = self;
+        let (device, has_state) = (batch.device(), program.needs_order() || program.needs.earlier_points);
+        let inputs = batch
+            .flagged_columns(chosen)
+            .filter(|(column, is_chosen)| (*is_chosen || emitter.onward.is_some()) && column.points() > 0);
+        let inputs: Vec<_> = inputs
+            .map(|(column, is_chosen)| Input {
+                attributes: is_chosen.then(|| program.attributes.of(device, column.name())),
+                column,
+            })
+            .collect();
+        let mut touch = |table: &mut Table<Series>, kind: &str, measurement: &str| {
+            key.clear();
+            key.extend([kind, device, ".", measurement]);
+            table.touch(key, arrival.clock)
+        };
+        // With the series' place in the table, and the last row that `where` kept.
+        let mut origins: Vec<(Origin<'_>, Option<Place>, Option<usize>)> = Vec::with_capacity(inputs.len());
+        for Input { column, attributes } in &inputs {
+            let origin = Origin::new(device, column.name(), attributes.as_deref().unwrap_or_default());
+            let place = (has_state && attributes.is_some()).then(|| touch(table, "", origin.measurement));
+            origins.push((origin, place, None));
+        }
+        let siblings: Vec<_> = program
+            .needs
+            .columns
+            .iter()
+            .map(|name| batch.columns().find(|column| column.name() == name))
+            .collect();
+
+        let mut step = Step { program, emitter, outlet, arrival };
+        for (row, timestamp) in batch.times().enumerate() {
+            for (input, (origin, place, last_kept)) in inputs.iter().zip(&mut origins) {
+                let Some(value) = input.column.get(row) else { continue };
+                if input.attributes.is_none() {
+                    step.emitter.pass_on(
+                        &Point { device, measurement: origin.measurement, timestamp, value },
+                        arrival.precision,
+                    );
+                    continue;
+                }
+                step.emitter.tally.points_in += 1;
+                let scope =
+                    Scope { timestamp, value: Some(&value), columns: &siblings, row, ..origin.scope() };
+                if step.point(
+                    origin,
+                    &scope,
+                    place.and_then(|place| table.get(place)).map(|(_, series)| series),
+                ) {
+                    *last_kept = Some(row);
+                }
+            }
+        }
+        for (input, (origin, place, last_kept)) in inputs.iter().zip(&origins) {
+            place.iter().for_each(|place| table.settle(*place));
+            if let (Some(Alarm { cause: Cause::Silence { after, per, .. }, .. }), Some(row)) =
+                (&program.alarm, *last_kept)
+            {
+                let last = batch.times().nth(row).zip(input.column.get(row));
+                let place = touch(table, WATCHED, if *per == Per::Device { "" } else { origin.measurement });
+                if let Some((_, series)) = table.get(place) {
+                    step.heard_from(
+                        series,
+                        *after,
+                        last.map(|(timestamp, value)| Reading { timestamp, value: value.owned() }),
+                    );
+                }
+                table.settle(place);
+            }
+        }
+        self.evict(None, arrival.clock, outlet);
+    }
+
+    pub fn tick(&mut self, heard: Heard, outlet: &mut dyn Outlet) {
+        let Self { program, table, emitter, .. } = self;
+        while let Some((place, quiet)) = table.pop_due(heard) {
+            let Some((key, series)) = table.get(place) else { continue };
+            let (device, measurement) = subject_of(key);
+            let attributes = program.attributes.of(device, measurement);
+            let arrival = Arrival { clock: heard.until, precision: series.precision };
+            Step { program, emitter, outlet, arrival }.quiet(
+                &Origin::new(device, measurement, &attributes),
+                series,
+                quiet,
+            );
+            table.settle(place);
+        }
+        self.evict(Some(heard), heard.until, outlet);
+    }
+
+    fn evict(&mut self, heard: Option<Heard>, clock: Micros, outlet: &mut dyn Outlet) {
+        while let Some(mut series) = self.table.evict(heard, &self.emitter) {
+            series
+                .take_firing()
+                .into_iter()
+                .for_each(|firing| self.emitter.resolve(firing, None, clock, outlet));
+        }
+    }
+
+    pub fn restore(&mut self, key: &str, bytes: &[u8]) -> Result<(), String> {
+        let place = self.table.restore(key, bytes)?;
+        self.emitter.firing +=
+            usize::from(self.table.get(place).is_some_and(|(_, series)| series.is_firing()));
+        Ok(())
+    }
+
+    pub fn take_changes(&mut self, changed: &mut dyn FnMut(StateRow)) {
+        self.table.take_changes(changed);
+    }
+
+    pub fn mark_all_changed(&mut self) {
+        self.table.mark_all_changed();
+    }
+
+    pub fn next_due(&mut self) -> Option<Micros> {
+        self.table.next_due()
+    }
+
+    pub fn state_size(&self) -> (usize, usize) {
+        (self.table.len(), self.table.size())
+    }
+
+    /// Begins to wait for the expected devices that have never reported.
+    pub fn start(&mut self, arrival: Arrival, _: &mut dyn Outlet) {
+        let Some(Alarm { cause: Cause::Silence { after, expected, .. }, .. }) = &self.program.alarm else {
+            return;
+        };
+        for key in expected {
+            let place = self.table.find(key).unwrap_or_else(|| self.table.touch(key, 0));
+            if let Some((_, series)) = self.table.get(place).filter(|(_, series)| !series.is_expected) {
+                series.is_expected = true;
+                if series.alert.is_none() {
+                    series.precision = arrival.precision;
+                    series.alert = Some(AlertState::Pending { since: None, wait: *after, last: None }.into());
+                }
+                self.table.settle(place);
+            }
+        }
+    }
+
+    /// Gives up the state that does not fit the next definition, or all of it if there is none.
+    pub fn hand_over(
+        &mut self,
+        own: &Definition,
+        next: Option<(&Definition, &Self)>,
+        clock: Micros,
+        outlet: &mut dyn Outlet,
+    ) {
+        let next = next.map(|(definition, rules)| (definition, &rules.program));
+        let shape = |program: &Program| {
+            (program.windowing.map(|windowing| windowing.boundaries()), program.needs.aggregates.clone())
+        };
+        let identity = |definition: &Definition| {
+            let alert = definition
+                .alert
+                .as_ref()
+                .map(|alert| (alert.labels.clone(), alert.silent_for.map(|_| alert.per)));
+            (alert, definition.sinks.clone(), definition.into.clone())
+        };
+        let keeps_windows = next.is_some_and(|(_, program)| shape(program) == shape(&self.program));
+        let keeps_alerts = next.is_some_and(|(definition, _)| identity(definition) == identity(own));
+        for place in self.table.places() {
+            let Some((key, series)) = self.table.get(place) else { continue };
+            let watch = next.and_then(|(_, program)| program.watch_of(key));
+            let stays = next
+                .is_some_and(|(definition, _)| definition.path == own.path || covers(&definition.path, key))
+                && (watch.is_some() || !key.starts_with(WATCHED))
+                && (!series.is_expected || watch.is_some_and(|(_, is_expected)| is_expected));
+            if !(stays && keeps_alerts) {
+                series
+                    .take_firing()
+                    .into_iter()
+                    .for_each(|firing| self.emitter.resolve(firing, None, clock, outlet));
+            }
+            series.window.take_if(|_| !keeps_windows);
+            series.idle = next.and_then(|(_, program)| program.windowing?.idle);
+            if let Some((after, _)) = watch.filter(|_| !series.is_firing()) {
+                let last =
+                    if let Some(AlertState::Pending { last, .. }) = series.alert.take().map(|state| *state) {
+                        last
+                    } else {
+                        None
+                    };
+                series.alert = Some(AlertState::Pending { since: None, wait: after, last }.into());
+            }
+            if !stays {
+                self.table.remove(place);
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! A trigger's `where`, `window`, `having`, `select`, `into` and `alert`, compiled.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::model::{Pattern, PatternTrie, path};
+use crate::setting::{Invalid, Period};
+use crate::trigger::alert::{AlertSettings, Per, Wording};
+use crate::trigger::attributes::Attributes;
+use crate::trigger::destination::Destination;
+use crate::trigger::expression::{Compiler, Expression, Level, Needs};
+use crate::trigger::summary::Statistic;
+use crate::trigger::window::{WindowSettings, Windowing};
+use crate::trigger::{Definition, Findings};
+
+pub const WATCHED: &str = "?";
+
+pub struct Program {
+    pub attributes: Attributes,
+    pub needs: Needs,
+    pub filter: Option<Expression>,
+    pub windowing: Option<Windowing>,
+    pub having: Option<Expression>,
+    pub select: Option<Expression>,
+    pub into: Option<Destination>,
+    pub alarm: Option<Alarm>,
+    pub max_ahead: Duration,
+}
+
+pub struct Alarm {
+    pub cause: Cause,
+    pub wording: Wording,
+}
+
+pub enum Cause {
+    /// A window without `select` has the aggregate at `reading` as its value.
+    Condition { when: Expression, clear: Option<Expression>, hold: Duration, reading: usize },
+    /// `expected` are keys of the state.
+    Silence { after: Duration, per: Per, expected: BTreeSet<String> },
+}
+
+impl Program {
+    pub fn compile(definition: &Definition) -> Result<Self, Invalid> {
+        let attributes = Attributes::new(&definition.with, &definition.overrides);
+        let mut compiler = Compiler::new(&attributes.names);
+        let windowing = definition
+            .window
+            .as_ref()
+            .map(WindowSettings::check)
+            .transpose()
+            .map_err(|invalid| invalid.under("window"))?;
+        let level = if windowing.is_some() { Level::Window } else { Level::Point };
+        if windowing.is_none() && definition.having.is_some() {
+            return Err(Invalid::new("having", "needs a `window`; `where` filters points"));
+        } else if windowing.is_some() && definition.select.is_none() && definition.alert.is_none() {
+            return Err(Invalid::new("window", "needs `select`, such as \"avg(value)\", or an `alert`"));
+        }
+        let filter = keyed("where", &definition.filter, |text| compiler.condition(text, Level::Point))?;
+        let having = keyed("having", &definition.having, |text| compiler.condition(text, level))?;
+        let select = keyed("select", &definition.select, |text| compiler.value(text, level))?;
+        let level = if level == Level::Window && select.is_some() { Level::WindowResult } else { level };
+        let alarm = definition
+            .alert
+            .as_ref()
+            .map(|settings| Alarm::compile(settings, definition, &mut compiler, level));
+        let alarm = alarm.transpose().map_err(|invalid| invalid.under("alert"))?;
+        let mut into = keyed("into", &definition.into, Destination::parse)?;
+        if let Some(Alarm { cause, .. }) = &alarm {
+            let has_measurement = !matches!(cause, Cause::Silence { per: Per::Device, .. });
+            if into.get_or_insert(Destination::beside(has_measurement, &definition.name)).names_measurement()
+                && !has_measurement
+            {
+                return Err(Invalid::new(
+                    "into",
+                    "a silent device has no measurement, unless the alert has per = \"series\"",
+                ));
+            }
+        }
+        let needs = compiler.needs;
+        let program = Self {
+            attributes,
+            needs,
+            filter,
+            windowing,
+            having,
+            select,
+            into,
+            alarm,
+            max_ahead: definition.max_ahead,
+        };
+        program.check_expiry(definition.state.expire_after)?;
+        Ok(program)
+    }
+
+    fn check_expiry(&self, expire_after: Period) -> Result<(), Invalid> {
+        let alert = self.alarm.as_ref().map(|alarm| match alarm.cause {
+            Cause::Condition { hold: wait, .. } | Cause::Silence { after: wait, .. } => wait,
+        });
+        if alert.max(self.windowing.and_then(|windowing| windowing.idle)) >= Some(expire_after.0) {
+            let problem = format!(
+                "is {}, and must be longer than `for`, `silent_for` and `idle`",
+                String::from(expire_after)
+            );
+            return Err(Invalid::new("state.expire_after", problem));
+        }
+        Ok(())
+    }
+
+    pub fn findings(&self, definition: &Definition) -> Findings {
+        let path = &definition.path;
+        let mut warnings = self
+            .alarm
+            .as_ref()
+            .map(|alarm| alarm.wording.warnings(&self.attributes.names))
+            .unwrap_or_default();
+        if !definition.late.is_empty() && !self.needs_order() {
+            warnings.push("`late` has no effect without a `window` or an alert's `when`".into());
+        }
+        let idle_overrides = definition.overrides.iter().filter(|(overridden, _)| !overridden.overlaps(path));
+        warnings.extend(
+            idle_overrides
+                .map(|(overridden, _)| format!("the override for {overridden} matches none of its series")),
+        );
+        Findings {
+            also_reads: self.needs.columns.iter().filter_map(|name| path.sibling(name)).collect(),
+            writes: self.into.as_ref().map_or_else(|| vec![path.clone()], |into| into.patterns(path)),
+            is_heavy: self
+                .needs
+                .aggregates
+                .iter()
+                .any(|aggregate| matches!(aggregate.statistic, Statistic::Percentile(_))),
+            warnings,
+        }
+    }
+
+    /// If it watches this key for silence: for how long, and whether the key is `expected`.
+    pub fn watch_of(&self, key: &str) -> Option<(Duration, bool)> {
+        let Cause::Silence { after, per, expected } = &self.alarm.as_ref()?.cause else { return None };
+        let is_its_kind = key.starts_with(WATCHED) && subject_of(key).1.is_empty() == (*per == Per::Device);
+        is_its_kind.then(|| (*after, expected.contains(key)))
+    }
+
+    /// Whether a point that is out of order must be skipped.
+    pub fn needs_order(&self) -> bool {
+        self.windowing.is_some() || matches!(self.alarm, Some(Alarm { cause: Cause::Condition { .. }, .. }))
+    }
+}
+
+fn keyed<T>(
+    key: &str,
+    text: &Option<String>,
+    compile: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<Option<T>, Invalid> {
+    text.as_deref().map(compile).transpose().map_err(|problem| Invalid::new(key, problem))
+}
+
+impl Alarm {
+    fn compile(
+        settings: &AlertSettings,
+        definition: &Definition,
+        compiler: &mut Compiler<'_>,
+        level: Level,
+    ) -> Result<Self, Invalid> {
+        let wording = Wording { labels: settings.labels.clone(), annotations: settings.annotations.clone() };
+        wording.check()?;
+        compiler.first_aggregate.take();
+        let when = keyed("when", &settings.when, |text| compiler.condition(text, level))?;
+        let reading = compiler.first_aggregate.unwrap_or(0);
+        let clear = keyed("clear", &settings.clear, |text| compiler.condition(text, level))?;
+        let is_of_points = clear.is_some()
+            || settings.hold.is_some()
+            || definition.window.is_some()
+            || definition.select.is_some();
+        let cause = match (when, settings.silent_for) {
+            (Some(_), None) if !settings.expected.is_empty() => {
+                return Err(Invalid::new("expected", "needs `silent_for`"));
+            }
+            (Some(when), None) => {
+                let hold = settings.hold.map_or(Duration::ZERO, |hold| hold.0);
+                Cause::Condition { when, clear, hold, reading }
+            }
+            (None, Some(_)) if is_of_points => {
+                return Err(Invalid::new(
+                    "silent_for",
+                    "goes with none of `clear`, `for`, `window` and `select`",
+                ));
+            }
+            (None, Some(after)) => {
+                let expected =
+                    settings.expected.iter().map(|name| expected_key(name, settings.per, &definition.path));
+                let expected = expected
+                    .collect::<Result<_, _>>()
+                    .map_err(|problem| Invalid::new("expected", problem))?;
+                Cause::Silence { after: after.positive("silent_for")?, per: settings.per, expected }
+            }
+            _ => return Err(Invalid::new("", "needs either `when` or `silent_for`")),
+        };
+        Ok(Self { cause, wording })
+    }
+}
+
+fn expected_key(name: &str, per: Per, trigger_path: &Pattern) -> Result<String, String> {
+    let name = path::canonical_device(name.trim()).map_err(|cause| format!("{name}: {cause}"))?;
+    let key = if per == Per::Device { format!("{WATCHED}{name}.") } else { format!("{WATCHED}{name}") };
+    let advice = if per == Per::Device {
+        "device that the path covers; for a series, set per = \"series\""
+    } else {
+        "series that the path covers"
+    };
+    if covers(trigger_path, &key) { Ok(key) } else { Err(format!("{name} is not a {advice}")) }
+}
+
+/// Whether the path can match the series or device that has this key.
+pub fn covers(trigger_path: &Pattern, key: &str) -> bool {
+    match subject_of(key) {
+        (device, "") => format!("{device}.*").parse().is_ok_and(|series| trigger_path.overlaps(&series)),
+        (device, measurement) => {
+            !PatternTrie::new([trigger_path]).matches_series(device, measurement).is_empty()
+        }
+    }
+}
+
+/// The device and measurement that a key stands for.
+pub fn subject_of(key: &str) -> (&str, &str) {
+    path::split_last(key.strip_prefix(WATCHED).unwrap_or(key))
+}

@@ -1,0 +1,330 @@
+//! The functions that a script can call.
+//!
+//! Reading a script's object can run the script's own getters, so arguments are read before the
+//! host is borrowed.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rquickjs::convert::Coerced;
+use rquickjs::function::Opt;
+use rquickjs::{Ctx, Exception, Function, Object, Result, Value as Js};
+use tracing::{debug, error, info, warn};
+
+use super::memory::{Memory, Readings};
+use super::point::{self, OwnedPoint};
+use crate::metrics::Skip;
+use crate::model::Point;
+use crate::setting::suggest;
+use crate::trigger::alert::{Firing, Subject, Wording};
+use crate::trigger::attributes::{Attributes, Texts};
+use crate::trigger::destination::Destination;
+use crate::trigger::expression::Reading;
+use crate::trigger::table::Table;
+use crate::trigger::window::{WindowSettings, Windowing, disorder};
+use crate::trigger::{Arrival, Definition, Feedback, Recipient, Way};
+
+const MAX_WINDOWS: usize = 100;
+/// For what one call emits.
+const MAX_EFFECTS_LEN: usize = 64 << 20;
+const MAX_LOG_LINES_A_SECOND: u32 = 100;
+const MAX_LOG_LINE_LEN: usize = 4096;
+
+/// These take place only if the call that made them ends well. The option is the one sink that is meant.
+pub enum Effect {
+    Emit(OwnedPoint, Option<String>),
+    Raise { key: String, firing: Firing, timestamp: i64 },
+    Resolve { key: String, timestamp: i64 },
+    OutOfOrder(Skip, OwnedPoint),
+    WindowClosed,
+}
+
+pub type SharedHost = Rc<RefCell<Host>>;
+
+pub struct Host {
+    trigger: String,
+    sinks: Vec<Recipient>,
+    attributes: Attributes,
+    max_ahead: Duration,
+    feedback: Arc<Feedback>,
+    onward: Option<Way>,
+    /// Each with the start of its keys, which changes with its boundaries.
+    pub windows: Vec<(String, Windowing)>,
+    pub table: Table<Memory>,
+    pub arrival: Arrival,
+    pub chance: fastrand::Rng,
+    pub is_loading: bool,
+    effects: Vec<Effect>,
+    effects_len: usize,
+    /// A second of the clock, and the lines logged in it.
+    logged: (i64, u32),
+}
+
+type Refusal<T = ()> = std::result::Result<T, String>;
+
+impl Host {
+    pub fn new(definition: &Definition, feedback: Arc<Feedback>, onward: Option<Way>) -> Self {
+        Self {
+            trigger: definition.name.clone(),
+            sinks: definition.sinks.clone(),
+            attributes: Attributes::new(&definition.with, &definition.overrides),
+            max_ahead: definition.max_ahead,
+            feedback,
+            onward,
+            windows: Vec::new(),
+            table: Table::new(definition.state),
+            arrival: Arrival::default(),
+            chance: fastrand::Rng::with_seed(0),
+            is_loading: true,
+            effects: Vec::new(),
+            effects_len: 0,
+            logged: (0, 0),
+        }
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        self.effects_len = 0;
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Refuses a series that would come back to this trigger.
+    fn check_way(&self, way: &Way, device: &str, measurement: &str) -> Refusal {
+        let added = self.feedback.add_series(&self.trigger, way, device, measurement);
+        added.map_err(|around| format!("{device}.{measurement} would come back to this trigger ({around})"))
+    }
+
+    pub fn check_onward(&self, device: &str, measurement: &str) -> Refusal {
+        self.onward.iter().try_for_each(|way| self.check_way(way, device, measurement))
+    }
+
+    fn check_sinks(&self, device: &str, measurement: &str, only: Option<&str>) -> Refusal {
+        let mut sinks =
+            self.sinks.iter().filter(|sink| !sink.takes_alerts && only.is_none_or(|only| only == sink.name));
+        sinks.try_for_each(|sink| self.check_way(&Way::Sink(sink.name.clone()), device, measurement))
+    }
+
+    fn add_effect(&mut self, effect: Effect, len: usize) -> Refusal {
+        self.effects_len += len + size_of::<Effect>();
+        if self.is_loading {
+            return Err("nothing can be emitted while the script loads; use onStart".into());
+        } else if self.effects_len > MAX_EFFECTS_LEN {
+            return Err(format!("one call emits at most {} MiB", MAX_EFFECTS_LEN >> 20));
+        }
+        self.effects.push(effect);
+        Ok(())
+    }
+
+    fn recipient(&self, name: &str) -> Refusal<&Recipient> {
+        let known = self.sinks.iter().map(|sink| sink.name.as_str());
+        self.sinks
+            .iter()
+            .find(|sink| sink.name == name)
+            .ok_or_else(|| format!("the trigger has no sink {name}{}", suggest(name, known)))
+    }
+
+    fn emit(&mut self, point: OwnedPoint, only: Option<String>) -> Refusal {
+        let has_taker = match &only {
+            Some(name) => !self.recipient(name)?.takes_alerts,
+            None => self.onward.is_some() || self.sinks.iter().any(|sink| !sink.takes_alerts),
+        };
+        if !has_taker {
+            return Err("emit needs a sink that takes points; raise sends alerts".into());
+        }
+        self.check_sinks(&point.device, &point.measurement, only.as_deref())?;
+        if only.is_none() {
+            self.check_onward(&point.device, &point.measurement)?;
+        }
+        let len = point.device.len() + point.measurement.len() + point.value.heap_len();
+        self.add_effect(Effect::Emit(point, only), len)
+    }
+
+    fn alert(
+        &mut self,
+        raises: bool,
+        point: &OwnedPoint,
+        wording: &Wording,
+        only: Option<String>,
+    ) -> Refusal {
+        wording.check().map_err(|invalid| invalid.to_string())?;
+        only.iter().try_for_each(|name| self.recipient(name).map(drop))?;
+        let OwnedPoint { device, measurement, timestamp, value } = point;
+        let attributes = self.attributes.of(device, measurement);
+        let subject = Subject {
+            device,
+            measurement,
+            timestamp: Some(*timestamp),
+            value: Some(value),
+            attribute_names: &self.attributes.names,
+            attributes: &attributes,
+        };
+        let labels = wording.labels(&self.trigger, &subject);
+        let key = serde_json::to_string(&(&labels, &only)).unwrap_or_default();
+        let len = key.len();
+        if !raises {
+            return self.add_effect(Effect::Resolve { key, timestamp: *timestamp }, len);
+        }
+        let name = labels.get("alertname").unwrap_or(&self.trigger);
+        let (device, measurement) = Destination::beside(true, name).of(device, measurement);
+        self.check_sinks(&device, &measurement, only.as_deref())?;
+        let alert = wording.alert(labels, &subject, self.arrival.clock);
+        let firing = Firing { alert, device, measurement, precision: self.arrival.precision, only };
+        let len = len + firing.size();
+        self.add_effect(Effect::Raise { key, firing, timestamp: *timestamp }, len)
+    }
+
+    fn define_window(&mut self, settings: &str) -> Refusal<usize> {
+        if !self.is_loading || self.windows.len() == MAX_WINDOWS {
+            return Err(format!(
+                "a script creates up to {MAX_WINDOWS} windows, at its top level or in onCreate"
+            ));
+        }
+        let settings: WindowSettings =
+            serde_json::from_str(settings).map_err(|cause| format!("createWindow: {cause}"))?;
+        let windowing = settings
+            .check()
+            .map_err(|invalid| format!("createWindow: {}", invalid.to_string().trim_start_matches(": ")))?;
+        let boundaries = crc32fast::hash(&postcard::to_stdvec(&windowing.boundaries()).unwrap_or_default());
+        self.windows.push((format!("{}/{boundaries:x} ", self.windows.len()), windowing));
+        Ok(self.windows.len() - 1)
+    }
+
+    /// Returns the windows that the point closes.
+    fn add_to_window(&mut self, number: usize, point: &OwnedPoint) -> Refusal<Vec<Vec<Reading>>> {
+        let (prefix, windowing) = self
+            .windows
+            .get(number)
+            .filter(|_| !self.is_loading)
+            .ok_or("no point can be added while the script loads")?;
+        let (Arrival { clock, precision }, mut closed) = (self.arrival, Vec::new());
+        let place = self.table.touch(&[prefix, &point.device, ".", &point.measurement].concat(), clock);
+        let Some((_, memory)) = self.table.get(place) else { return Ok(closed) };
+        let (open, nanos) = (memory.window.get_or_insert_default(), precision.nanos(point.timestamp));
+        let skipped = disorder(nanos, open.latest, clock, self.max_ahead);
+        if skipped.is_none() {
+            (open.latest, open.precision, open.idle) = (Some(nanos), precision, windowing.idle);
+            let mut keep = |readings: &Readings, _| closed.push(readings.all.clone().into());
+            open.window.add(
+                windowing,
+                &(),
+                (point.timestamp, nanos),
+                (point.timestamp, point.value.clone()),
+                &mut keep,
+            );
+        }
+        self.table.settle(place);
+        self.effects.extend(closed.iter().map(|_| Effect::WindowClosed));
+        skipped.map_or(Ok(()), |reason| {
+            self.add_effect(Effect::OutOfOrder(reason, point.clone()), point.value.heap_len())
+        })?;
+        Ok(closed)
+    }
+
+    fn attribute(&self, name: &str, series: Option<(String, String)>) -> Option<String> {
+        let of_series = series.map(|(device, measurement)| self.attributes.of(&device, &measurement));
+        let attributes = of_series.as_deref().unwrap_or(self.attributes.defaults());
+        let (_, attribute) =
+            self.attributes.names.iter().zip(attributes).find(|(known, _)| *known == name)?;
+        attribute.value.as_ref().map(|_| attribute.text.clone())
+    }
+
+    fn log(&mut self, level: &str, text: &str) {
+        let second = self.arrival.clock / 1_000_000;
+        self.logged = (second, if self.logged.0 == second { self.logged.1.saturating_add(1) } else { 1 });
+        let (trigger, text) = (&self.trigger, format!("{text:.MAX_LOG_LINE_LEN$}"));
+        match level {
+            _ if self.logged.1 > MAX_LOG_LINES_A_SECOND => {}
+            _ if self.logged.1 == MAX_LOG_LINES_A_SECOND => {
+                warn!(trigger, "a script logs too much; the rest of this second is left out")
+            }
+            "error" => error!(trigger, text, "a script says"),
+            "warn" => warn!(trigger, text, "a script says"),
+            "info" => info!(trigger, text, "a script says"),
+            _ => debug!(trigger, text, "a script says"),
+        }
+    }
+}
+
+pub fn window_to_js<'js>(
+    make: &Function<'js>,
+    (device, measurement): (&str, &str),
+    readings: &[Reading],
+    arrival: Arrival,
+) -> Result<Vec<Object<'js>>> {
+    let points = readings.iter().map(|Reading { timestamp, value }| Point {
+        device,
+        measurement,
+        timestamp: *timestamp,
+        value: value.borrowed(),
+    });
+    points.map(|point| point::to_js(make, &point, arrival.precision)).collect()
+}
+
+fn thrown<T>(ctx: &Ctx<'_>, outcome: Refusal<T>) -> Result<T> {
+    outcome.map_err(|problem| Exception::throw_message(ctx, &problem))
+}
+
+fn wording(given: Option<Object<'_>>) -> Result<Wording> {
+    let texts = |key: &str| -> Result<Texts> {
+        let table =
+            given.as_ref().map(|given| given.get::<_, Option<Object<'_>>>(key)).transpose()?.flatten();
+        table
+            .iter()
+            .flat_map(Object::props)
+            .map(|entry| entry.map(|(name, Coerced(text))| (name, text)))
+            .collect()
+    };
+    Ok(Wording { labels: texts("labels")?, annotations: texts("annotations")? })
+}
+
+/// Sets the globals that need no JavaScript around them, and returns the prelude's `host`.
+pub fn install<'js>(ctx: &Ctx<'js>, shared: &SharedHost) -> Result<Object<'js>> {
+    let (globals, functions) = (ctx.globals(), Object::new(ctx.clone())?);
+    macro_rules! define {
+        ($target:ident[$name:expr], $host:ident, $function:expr) => {{
+            let $host = shared.clone();
+            $target.set($name, Function::new(ctx.clone(), $function)?)?;
+        }};
+    }
+    define!(globals["emit"], host, move |point: Js<'js>, sink: Opt<Option<String>>| {
+        let owned = point::from_js(&point)?;
+        let emitted = host.borrow_mut().emit(owned, sink.0.flatten());
+        thrown(point.ctx(), emitted)
+    });
+    for (name, raises) in [("raise", true), ("resolve", false)] {
+        define!(globals[name], host, move |point: Js<'js>,
+                                           alert: Opt<Option<Object<'js>>>,
+                                           sink: Opt<Option<String>>| {
+            let (owned, wording) = (point::from_js(&point)?, wording(alert.0.flatten())?);
+            let noted = host.borrow_mut().alert(raises, &owned, &wording, sink.0.flatten());
+            thrown(point.ctx(), noted)
+        });
+    }
+    define!(functions["now"], host, move || (host.borrow().arrival.clock / 1000) as f64);
+    define!(functions["random"], host, move || host.borrow_mut().chance.f64());
+    define!(functions["log"], host, move |level: String, text: rquickjs::String<'js>| {
+        text.to_string_lossy().map(|text| host.borrow_mut().log(&level, &text))
+    });
+    define!(
+        functions["attribute"],
+        host,
+        move |name: String, device: Opt<String>, measurement: Opt<String>| {
+            host.borrow().attribute(&name, device.0.zip(measurement.0))
+        }
+    );
+    define!(functions["defineWindow"], host, move |ctx: Ctx<'js>, settings: String| {
+        let defined = host.borrow_mut().define_window(&settings);
+        thrown(&ctx, defined)
+    });
+    define!(functions["addToWindow"], host, move |number: usize, point: Js<'js>, make: Function<'js>| {
+        let owned = point::from_js(&point)?;
+        let closed = host.borrow_mut().add_to_window(number, &owned);
+        let (series, arrival) = ((owned.device.as_str(), owned.measurement.as_str()), host.borrow().arrival);
+        thrown(point.ctx(), closed)?
+            .iter()
+            .map(|readings| window_to_js(&make, series, readings, arrival))
+            .collect::<Result<Vec<_>>>()
+    });
+    Ok(functions)
+}

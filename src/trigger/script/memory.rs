@@ -1,0 +1,73 @@
+//! What is remembered for a script beside its `state`: its open windows and its firing alerts.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Precision, Value};
+use crate::trigger::alert::Firing;
+use crate::trigger::expression::Reading;
+use crate::trigger::table::Entry;
+use crate::trigger::window::{Contents, Window};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Memory {
+    pub window: Option<Box<OpenWindow>>,
+    pub firing: Option<Box<Firing>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct OpenWindow {
+    pub precision: Precision,
+    /// In nanoseconds.
+    pub latest: Option<i128>,
+    pub idle: Option<Duration>,
+    pub window: Window<Readings>,
+}
+
+impl Entry for Memory {
+    fn size(&self) -> usize {
+        let window = self.window.as_ref().map_or(0, |open| {
+            let Readings { all, text_len, .. } = &open.window.contents;
+            size_of::<OpenWindow>() + open.window.slices_size() + all.len() * size_of::<Reading>() + text_len
+        });
+        window + self.firing.as_deref().map_or(0, Firing::size)
+    }
+
+    fn wait(&self) -> Option<Duration> {
+        self.window.as_ref().filter(|open| open.window.has_news())?.idle
+    }
+}
+
+/// A window's points themselves.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Readings {
+    pub all: VecDeque<Reading>,
+    slice_lens: VecDeque<usize>,
+    text_len: usize,
+}
+
+impl Contents for Readings {
+    type Kind = ();
+    type Point<'a> = (i64, Value<'static>);
+
+    fn begin_slice(&mut self, (): &()) {
+        self.slice_lens.push_back(0);
+    }
+
+    fn add(&mut self, (): &(), (timestamp, value): Self::Point<'_>) {
+        self.text_len += value.heap_len();
+        self.all.push_back(Reading { timestamp, value });
+        self.slice_lens.back_mut().into_iter().for_each(|len| *len += 1);
+    }
+
+    fn drop_oldest_slice(&mut self, (): &()) {
+        let len = self.slice_lens.pop_front().unwrap_or(0).min(self.all.len());
+        self.text_len -= self.all.drain(..len).map(|reading| reading.value.heap_len()).sum::<usize>();
+    }
+
+    fn clear(&mut self) {
+        *self = Self::default();
+    }
+}

@@ -1,0 +1,419 @@
+//! A trigger's logic in JavaScript.
+//!
+//! Its stored rows are the keys of its `state`, each after a `=` and as JSON, and those of its [`Memory`].
+
+mod host;
+mod memory;
+mod point;
+mod sandbox;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use rquickjs::{Function, Object};
+use tokio_util::sync::CancellationToken;
+use tracing::error;
+
+use super::expression::Reading;
+use super::output::Emitter;
+use super::window::Windowing;
+use super::{Arrival, Definition, Outlet, ScriptFile, StateRow, Surroundings};
+use crate::metrics::Skip;
+use crate::model::{Batch, Heard, Micros, Point, path};
+use host::{Effect, Host, SharedHost};
+use memory::{Memory, Readings};
+use point::OwnedPoint;
+use sandbox::{Api, Sandbox};
+
+const STATE_PREFIX: &str = "=";
+/// The most points in one call of `fireBatch`.
+const MAX_BATCH_LEN: usize = 1000;
+
+pub struct Script {
+    sandbox: Sandbox,
+    host: SharedHost,
+    pub emitter: Emitter,
+    abort: CancellationToken,
+}
+
+impl Script {
+    pub fn load(
+        definition: &Definition,
+        file: &ScriptFile,
+        emitter: Emitter,
+        surroundings: &Surroundings,
+    ) -> Result<Self, String> {
+        let onward = emitter.onward.as_ref().map(|onward| onward.way.clone());
+        let host = Rc::new(RefCell::new(Host::new(definition, surroundings.feedback.clone(), onward)));
+        let sandbox = Sandbox::new(file, &host, surroundings.abort.clone())?;
+        let created = sandbox.enter(|api| {
+            match ["fire", "fireBatch"].map(|name| hook(&api, name).is_some()) {
+                [true, true] => return Err(format!("{} has both fire and fireBatch; keep one", file.name)),
+                [false, false] => {
+                    return Err(format!(
+                        "{} has neither a function fire(point) nor fireBatch(points)",
+                        file.name
+                    ));
+                }
+                _ => {}
+            }
+            let Some(on_create) = hook(&api, "onCreate") else { return Ok(()) };
+            sandbox.guarded(on_create.ctx(), || {
+                sandbox::call(&on_create, (api.prelude.get::<_, Object<'_>>("attributes")?,))
+            })
+        });
+        created.transpose()?;
+        host.borrow_mut().is_loading = false;
+        Ok(Self { sandbox, host, emitter, abort: surroundings.abort.clone() })
+    }
+
+    pub fn take(&mut self, batch: &Batch<'_>, chosen: &[u32], arrival: Arrival, outlet: &mut dyn Outlet) {
+        self.set_arrival(arrival, (batch.shape(), batch.times().next()));
+        let Self { sandbox, host, emitter, abort } = self;
+        let columns: Vec<_> = batch
+            .flagged_columns(chosen)
+            .map(|(column, is_chosen)| (column, column.name(), is_chosen))
+            .collect();
+        let device = batch.device();
+        sandbox.enter(|api| {
+            let Ok(make) = api.prelude.get::<_, Function<'_>>("makePoint") else { return };
+            let Some((function, is_batch)) = hook(&api, "fire")
+                .map(|fire| (fire, false))
+                .or_else(|| Some((hook(&api, "fireBatch")?, true)))
+            else {
+                return;
+            };
+            let caller = Caller { sandbox, host, make, function, is_batch, arrival };
+            let mut group = Vec::new();
+            for (row, timestamp) in batch.times().enumerate().take_while(|_| !abort.is_cancelled()) {
+                for (column, measurement, is_chosen) in &columns {
+                    match column.get(row).map(|value| Point { device, measurement, timestamp, value }) {
+                        Some(point) if *is_chosen => group.push(point),
+                        Some(point) => emitter.pass_on(&point, arrival.precision),
+                        None => {}
+                    }
+                    if group.len() == if is_batch { MAX_BATCH_LEN } else { 1 } {
+                        caller.fire(&group, emitter, outlet);
+                        group.clear();
+                    }
+                }
+            }
+            if !group.is_empty() {
+                caller.fire(&group, emitter, outlet);
+            }
+        });
+        self.evict(None, outlet);
+    }
+
+    pub fn tick(&mut self, heard: Heard, outlet: &mut dyn Outlet) {
+        while let Some(Idle { number, series, windows, arrival }) = self.close_idle(heard) {
+            for readings in windows {
+                self.set_arrival(arrival, (series.as_bytes(), readings.first().map(|first| first.timestamp)));
+                self.emitter.tally.windows += 1;
+                let (device, measurement) = path::split_last(&series);
+                let called = self.sandbox.enter(|api| {
+                    self.sandbox.guarded(api.prelude.ctx(), || {
+                        let callback: Function<'_> =
+                            api.prelude.get::<_, Object<'_>>("callbacks")?.get(number as u32)?;
+                        sandbox::call(
+                            &callback,
+                            (host::window_to_js(
+                                &api.prelude.get("makePoint")?,
+                                (device, measurement),
+                                &readings,
+                                arrival,
+                            )?,),
+                        )
+                    })
+                });
+                if let Err(reason) = conclude(called.unwrap_or(Ok(())), &self.host, &mut self.emitter, outlet)
+                {
+                    let points = readings.into_iter().map(|Reading { timestamp, value }| Point {
+                        device,
+                        measurement,
+                        timestamp,
+                        value,
+                    });
+                    self.emitter.dead_letter(reason, &Vec::from_iter(points), outlet);
+                }
+            }
+        }
+        self.evict(Some(heard), outlet);
+    }
+
+    fn close_idle(&self, heard: Heard) -> Option<Idle> {
+        let host = &mut *self.host.borrow_mut();
+        let (place, _) = host.table.pop_due(heard)?;
+        let (key, memory) = host.table.get(place)?;
+        let (open, mut windows) = (memory.window.as_mut()?, Vec::new());
+        let (number, series, windowing) = window_of(&host.windows, key)?;
+        open.window.close_idle(&windowing, &(), &mut |readings: &Readings, _| {
+            windows.push(readings.all.clone().into())
+        });
+        let idle = Idle {
+            number,
+            series: series.into(),
+            windows,
+            arrival: Arrival { clock: heard.until, precision: open.precision },
+        };
+        host.table.settle(place);
+        Some(idle)
+    }
+
+    pub fn start(&mut self, arrival: Arrival, outlet: &mut dyn Outlet) {
+        self.host.borrow_mut().arrival = arrival;
+        self.announce("onStart", arrival.clock, outlet);
+    }
+
+    pub fn stop(&mut self, clock: Micros, outlet: &mut dyn Outlet) {
+        self.announce("onStop", clock, outlet);
+    }
+
+    /// Without a next definition, the trigger is dropped.
+    pub fn hand_over(
+        &mut self,
+        own: &Definition,
+        next: Option<&Definition>,
+        clock: Micros,
+        outlet: &mut dyn Outlet,
+    ) {
+        if next.is_none() {
+            self.announce("onDrop", clock, outlet);
+            self.clear_state();
+        }
+        let keeps_alerts = next.is_some_and(|next| (&next.sinks, &next.path) == (&own.sinks, &own.path));
+        let table = &mut self.host.borrow_mut().table;
+        for place in table.places() {
+            if next.is_none()
+                || (!keeps_alerts && table.get(place).is_some_and(|(_, memory)| memory.firing.is_some()))
+            {
+                resolve(table.remove(place), None, clock, &mut self.emitter, outlet);
+            }
+        }
+    }
+
+    pub fn clear_state(&mut self) {
+        self.tell_prelude("clear");
+    }
+
+    pub fn restore(&mut self, key: &str, bytes: &[u8]) -> Result<(), String> {
+        if let Some(key) = key.strip_prefix(STATE_PREFIX) {
+            let saved = String::from_utf8_lossy(bytes);
+            return self
+                .sandbox
+                .housekeeping(|prelude| prelude.get::<_, Function<'_>>("restore")?.call((key, &*saved)));
+        }
+        let host = &mut *self.host.borrow_mut();
+        let place = host.table.restore(key, bytes)?;
+        match (host.table.get(place).map(|(_, memory)| &mut memory.window), window_of(&host.windows, key)) {
+            (Some(Some(open)), Some((.., windowing))) if open.idle != windowing.idle => {
+                open.idle = windowing.idle;
+                host.table.settle(place);
+            }
+            (Some(Some(_)), Some(_)) => {}
+            (Some(Some(_)), None) => drop(host.table.remove(place)),
+            _ => self.emitter.firing += 1,
+        }
+        Ok(())
+    }
+
+    pub fn take_changes(&mut self, changed: &mut dyn FnMut(StateRow)) {
+        self.host.borrow_mut().table.take_changes(&mut *changed);
+        let touched = self.sandbox.housekeeping(|prelude| {
+            prelude.get::<_, Function<'_>>("takeTouched")?.call::<_, Vec<String>>(())
+        });
+        for key in touched.unwrap_or_else(|reason| self.complain("state", &reason)) {
+            let saved = self.sandbox.housekeeping(|prelude| {
+                prelude.get::<_, Function<'_>>("save")?.call::<_, Option<String>>((&key,))
+            });
+            match saved {
+                Ok(saved) => changed((format!("{STATE_PREFIX}{key}"), saved.map(Into::into))),
+                Err(reason) => self.complain(&format!("saving state[{key:?}]"), &reason),
+            }
+        }
+    }
+
+    pub fn mark_all_changed(&mut self) {
+        self.host.borrow_mut().table.mark_all_changed();
+        self.tell_prelude("touchAll");
+    }
+
+    pub fn next_due(&mut self) -> Option<Micros> {
+        self.host.borrow_mut().table.next_due()
+    }
+
+    pub fn state_size(&self) -> (usize, usize) {
+        let table = &self.host.borrow().table;
+        (table.len(), table.size())
+    }
+
+    /// Chance follows from the input, which a replay repeats.
+    fn set_arrival(&self, arrival: Arrival, (name, timestamp): (&[u8], Option<i64>)) {
+        let mut host = self.host.borrow_mut();
+        host.arrival = arrival;
+        host.chance.seed(
+            arrival.clock as u64
+                ^ (timestamp.unwrap_or(0) as u64).rotate_left(24)
+                ^ u64::from(crc32fast::hash(name)) << 32,
+        );
+    }
+
+    /// Calls a hook that has no point to dead-letter.
+    fn announce(&mut self, name: &str, clock: Micros, outlet: &mut dyn Outlet) {
+        let precision = self.host.borrow().arrival.precision;
+        self.set_arrival(Arrival { clock, precision }, (name.as_bytes(), None));
+        let called = self.sandbox.enter(|api| {
+            hook(&api, name)
+                .map(|function| self.sandbox.guarded(function.ctx(), || sandbox::call(&function, ())))
+        });
+        conclude(called.flatten().unwrap_or(Ok(())), &self.host, &mut self.emitter, outlet)
+            .unwrap_or_else(|reason| self.complain(name, &reason))
+    }
+
+    fn tell_prelude(&self, function: &str) {
+        let told = self.sandbox.housekeeping(|prelude| prelude.get::<_, Function<'_>>(function)?.call(()));
+        told.unwrap_or_else(|reason| self.complain("state", &reason))
+    }
+
+    fn complain<T: Default>(&self, during: &str, reason: &str) -> T {
+        self.emitter.metrics.script_errors.inc();
+        if self.emitter.warnings.allows() {
+            error!(trigger = self.emitter.trigger, during, reason, "a script failed");
+        }
+        T::default()
+    }
+
+    fn evict(&mut self, heard: Option<Heard>, outlet: &mut dyn Outlet) {
+        let host = &mut *self.host.borrow_mut();
+        while let Some(memory) = host.table.evict(heard, &self.emitter) {
+            resolve(
+                Some(memory),
+                None,
+                heard.map_or(host.arrival.clock, |heard| heard.until),
+                &mut self.emitter,
+                outlet,
+            );
+        }
+    }
+}
+
+/// The windows that a quiet series left open.
+struct Idle {
+    number: usize,
+    series: String,
+    windows: Vec<Vec<Reading>>,
+    arrival: Arrival,
+}
+
+/// Calls `fire` or `fireBatch`.
+struct Caller<'a, 'js> {
+    sandbox: &'a Sandbox,
+    host: &'a SharedHost,
+    make: Function<'js>,
+    function: Function<'js>,
+    is_batch: bool,
+    arrival: Arrival,
+}
+
+impl Caller<'_, '_> {
+    fn fire(&self, points: &[Point<'_>], emitter: &mut Emitter, outlet: &mut dyn Outlet) {
+        emitter.tally.points_in += points.len() as u64;
+        let (is_before, precision) = (emitter.onward.is_some(), self.arrival.precision);
+        let called = self.sandbox.guarded(self.function.ctx(), || {
+            let objects = points
+                .iter()
+                .map(|point| point::to_js(&self.make, point, precision))
+                .collect::<Result<Vec<_>, _>>()?;
+            match objects.first() {
+                Some(object) if !self.is_batch => sandbox::call(&self.function, (object.clone(),)),
+                _ => sandbox::call(&self.function, (objects.clone(),)),
+            }?;
+            let survivor = |object: &Object<'_>| {
+                (!object.get::<_, bool>("dropped")?).then(|| point::from_js(object)).transpose()
+            };
+            objects.iter().filter(|_| is_before).map(survivor).collect::<Result<Vec<_>, _>>()
+        });
+        let called = called.and_then(|survivors: Vec<Option<OwnedPoint>>| {
+            let changed = survivors.iter().zip(points).filter_map(|(survivor, point)| {
+                survivor.as_ref().filter(|survivor| {
+                    (&*survivor.device, &*survivor.measurement) != (point.device, point.measurement)
+                })
+            });
+            changed
+                .into_iter()
+                .try_for_each(|point| self.host.borrow().check_onward(&point.device, &point.measurement))?;
+            for survivor in survivors {
+                match survivor {
+                    Some(point) => emitter.pass_on(&point.borrowed(), precision),
+                    None => emitter.skip(Skip::Dropped),
+                }
+            }
+            Ok(())
+        });
+        conclude(called, self.host, emitter, outlet)
+            .unwrap_or_else(|reason| emitter.dead_letter(reason, points, outlet));
+    }
+}
+
+fn hook<'js>(api: &Api<'js>, name: &str) -> Option<Function<'js>> {
+    api.hooks.get::<_, Option<Function<'js>>>(name).ok()?
+}
+
+/// A key's window, and the series in it.
+fn window_of<'a>(windows: &[(String, Windowing)], key: &'a str) -> Option<(usize, &'a str, Windowing)> {
+    windows
+        .iter()
+        .enumerate()
+        .find_map(|(number, (prefix, windowing))| Some((number, key.strip_prefix(prefix)?, *windowing)))
+}
+
+/// Carries out what a call asked for, unless it failed.
+fn conclude(
+    called: Result<(), String>,
+    host: &SharedHost,
+    emitter: &mut Emitter,
+    outlet: &mut dyn Outlet,
+) -> Result<(), String> {
+    let host = &mut *host.borrow_mut();
+    let (effects, Arrival { clock, precision }) = (host.take_effects(), host.arrival);
+    called?;
+    for effect in effects {
+        match effect {
+            Effect::Emit(point, only) => emitter.point(&point.borrowed(), precision, only.as_deref(), outlet),
+            Effect::OutOfOrder(reason, point) => {
+                emitter.out_of_order(reason, &point.borrowed(), precision, outlet)
+            }
+            Effect::WindowClosed => emitter.tally.windows += 1,
+            Effect::Raise { key, firing, timestamp } => {
+                let place = host.table.touch(&key, clock);
+                if let Some((_, memory @ Memory { firing: None, .. })) = host.table.get(place) {
+                    emitter.fire(&firing, timestamp, outlet);
+                    memory.firing = Some(firing.into());
+                }
+                host.table.settle(place);
+            }
+            Effect::Resolve { key, timestamp } => {
+                resolve(
+                    host.table.find(&key).and_then(|place| host.table.remove(place)),
+                    Some(timestamp),
+                    clock,
+                    emitter,
+                    outlet,
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn resolve(
+    removed: Option<Memory>,
+    timestamp: Option<i64>,
+    clock: Micros,
+    emitter: &mut Emitter,
+    outlet: &mut dyn Outlet,
+) {
+    if let Some(firing) = removed.and_then(|memory| memory.firing) {
+        emitter.resolve(*firing, timestamp, clock, outlet);
+    }
+}

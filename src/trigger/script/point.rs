@@ -1,0 +1,120 @@
+//! Points on their way into and out of JavaScript. No integer is rounded in either direction.
+
+use rquickjs::convert::Coerced;
+use rquickjs::{Ctx, Exception, Function, IntoJs, Object, Result, Value as Js};
+
+use crate::model::{DataType, Point, Precision, Value, path};
+
+const MAX_SAFE_INTEGER: u64 = (1 << 53) - 1;
+
+#[derive(Debug, Clone)]
+pub struct OwnedPoint {
+    pub device: String,
+    pub measurement: String,
+    pub timestamp: i64,
+    pub value: Value<'static>,
+}
+
+impl OwnedPoint {
+    pub fn borrowed(&self) -> Point<'_> {
+        Point {
+            device: &self.device,
+            measurement: &self.measurement,
+            timestamp: self.timestamp,
+            value: self.value.borrowed(),
+        }
+    }
+}
+
+/// `make` is the prelude's `makePoint`.
+pub fn to_js<'js>(make: &Function<'js>, point: &Point<'_>, precision: Precision) -> Result<Object<'js>> {
+    let ctx = make.ctx();
+    let whole = |number: i64, is_big: bool| match is_big || number.unsigned_abs() > MAX_SAFE_INTEGER {
+        true => Js::new_big_int(ctx.clone(), number),
+        false => Ok(Js::new_number(ctx.clone(), number as f64)),
+    };
+    let value = match &point.value {
+        Value::Boolean(truth) => Js::new_bool(ctx.clone(), *truth),
+        Value::Int32(number) => Js::new_int(ctx.clone(), *number),
+        Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => whole(*number, false)?,
+        Value::Double(number) => Js::new_float(ctx.clone(), *number),
+        // By its digits, so that 0.1 stays 0.1.
+        Value::Float(number) => {
+            Js::new_float(ctx.clone(), point.value.text().parse().unwrap_or((*number).into()))
+        }
+        other => other.text().into_js(ctx)?,
+    };
+    let timestamp = whole(point.timestamp, precision == Precision::Ns)?;
+    make.call((point.device, point.measurement, timestamp, value, point.value.data_type().name()))
+}
+
+pub fn from_js(point: &Js<'_>) -> Result<OwnedPoint> {
+    let ctx = point.ctx();
+    let refuse = |problem: &str| Exception::throw_type(ctx, &format!("{problem:.200}"));
+    let point = point
+        .as_object()
+        .ok_or_else(|| refuse("expected a point: { device, measurement, timestamp, value }"))?;
+    let name =
+        |key: &str,
+         canonical: fn(&str) -> std::result::Result<std::borrow::Cow<'_, str>, path::PathError>| {
+            let text = point
+                .get::<_, Js<'_>>(key)?
+                .into_string()
+                .ok_or_else(|| refuse(&format!("a point's {key} is text")))?
+                .to_string()?;
+            canonical(&text).map(String::from).map_err(|cause| refuse(&format!("{key}: {cause}")))
+        };
+    let timestamp = exact_digits(&point.get("timestamp")?)?.and_then(|digits| digits.parse().ok());
+    Ok(OwnedPoint {
+        device: name("device", path::canonical_device)?,
+        measurement: name("measurement", path::canonical_node)?,
+        timestamp: timestamp.ok_or_else(|| {
+            refuse("a point's timestamp is a whole number of 64 bits, and a BigInt above 2^53")
+        })?,
+        value: value(
+            ctx,
+            &point.get("value")?,
+            point.get::<_, Option<Coerced<String>>>("type")?.map(|name| name.0),
+        )?,
+    })
+}
+
+fn exact_digits(number: &Js<'_>) -> Result<Option<String>> {
+    Ok(match number.as_number() {
+        Some(number) => (number.fract() == 0.0 && number.abs() <= MAX_SAFE_INTEGER as f64)
+            .then(|| (number as i64).to_string()),
+        None if number.is_big_int() => Some(number.get::<Coerced<String>>()?.0),
+        None => None,
+    })
+}
+
+fn value(ctx: &Ctx<'_>, js: &Js<'_>, type_name: Option<String>) -> Result<Value<'static>> {
+    let refuse = |problem: &str| Exception::throw_type(ctx, &format!("{problem:.200}"));
+    let natural = match (js.as_number(), js.as_bool(), js.as_string()) {
+        (Some(number), ..) => Value::Double(number),
+        (_, Some(truth), _) => Value::Boolean(truth),
+        (.., Some(text)) => Value::Text(text.to_string_lossy()?.into()),
+        _ => exact_digits(js)?.and_then(|digits| Value::from_number(&digits)).ok_or_else(|| {
+            refuse(&format!(
+                "a point's value is a number, a BigInt, text or a boolean, not {}",
+                js.type_name()
+            ))
+        })?,
+    };
+    let Some(name) = type_name else { return Ok(natural) };
+    let typed = match (DataType::from_name(&name), natural) {
+        (Some(DataType::Double), natural @ Value::Double(_)) => Some(natural),
+        (Some(DataType::Float), Value::Double(number)) => Some(Value::Float(number as f32)),
+        (Some(data_type), natural) => {
+            Value::parse(exact_digits(js)?.map_or(natural.text(), Into::into), data_type)
+                .as_ref()
+                .map(Value::owned)
+        }
+        (None, natural) if name == DataType::Whole.name() => Some(match exact_digits(js)? {
+            Some(digits) => digits.parse().map_or(Value::Digits(digits.into()), Value::Whole),
+            None => natural,
+        }),
+        (None, _) => return Err(refuse(&format!("unknown type {name}"))),
+    };
+    typed.ok_or_else(|| refuse(&format!("the value does not fit the point's type, {name}; set its type too")))
+}

@@ -1,0 +1,195 @@
+// Runs ahead of each script. It sets up the globals that config/afterwrite.d.ts describes, and
+// returns what the host calls.
+
+/**
+ * @typedef {object} Host
+ * @property {() => number} now
+ * @property {() => number} random
+ * @property {(level: string, text: string) => void} log
+ * @property {(name: string, device?: string, measurement?: string) => string | undefined} attribute
+ * @property {(settings: string) => number} defineWindow
+ * @property {(window: number, point: unknown, makePoint: Function) => unknown[][]} addToWindow
+ */
+
+/** @typedef {null | boolean | number | string | [string, any]} Saved */
+
+(function (/** @type {Host} */ host) {
+  class Point {
+    #type;
+    #dropped = false;
+
+    /**
+     * @param {string} device
+     * @param {string} measurement
+     * @param {number | bigint} timestamp
+     * @param {any} value
+     * @param {string} type
+     */
+    constructor(device, measurement, timestamp, value, type) {
+      this.device = device;
+      this.measurement = measurement;
+      this.timestamp = timestamp;
+      this.value = type === "WHOLE" && typeof value === "string" ? BigInt(value) : value;
+      this.#type = type;
+    }
+
+    // Not an own property, so that `{ ...point, value }` takes its type from the new value.
+    get type() { return this.#type; }
+    set type(type) { this.#type = type; }
+    get series() { return `${this.device}.${this.measurement}`; }
+    get dropped() { return this.#dropped; }
+    drop() { this.#dropped = true; }
+  }
+
+  /** @type {(...fields: ConstructorParameters<typeof Point>) => Point} */
+  const makePoint = (device, measurement, timestamp, value, type) =>
+    new Point(device, measurement, timestamp, value, type);
+
+  /** @param {{ device: string, measurement: string }} [point] */
+  function attributesOf(point) {
+    /** @param {string} name */
+    const textOf = (name) => point ? host.attribute(name, point.device, point.measurement) : host.attribute(name);
+    /** @type {<T>(kind: string, form: RegExp, read: (text: string) => T) => (name: string, otherwise?: T) => T} */
+    const getter = (kind, form, read) => (name, otherwise) => {
+      const text = textOf(name);
+      if (text === undefined && otherwise !== undefined) return otherwise;
+      if (text === undefined) throw new Error(`the attribute ${name} is not set in \`with\``);
+      if (!form.test(text)) throw new TypeError(`the attribute ${name} is not ${kind}`);
+      return read(text);
+    };
+    return {
+      has: (/** @type {string} */ name) => textOf(name) !== undefined,
+      getString: getter("text", /^/, String),
+      getBoolean: getter("true or false", /^\s*(true|false)\s*$/i, (text) => /true/i.test(text)),
+      getInt: getter("a whole number of up to 15 digits", /^\s*[+-]?\d{1,15}\s*$/, Number),
+      getLong: getter("a whole number", /^\s*[+-]?\d+\s*$/, BigInt),
+      getDouble: getter("a number", /^\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$/i, Number),
+      of: attributesOf,
+    };
+  }
+
+  /** @type {((points: unknown[]) => void)[]} */
+  const callbacks = [];
+
+  /**
+   * @param {object} settings
+   * @param {(points: unknown[]) => void} callback
+   */
+  function createWindow(settings, callback) {
+    if (typeof callback !== "function") throw new TypeError("createWindow takes settings and a function");
+    const window = host.defineWindow(JSON.stringify(settings, (_, one) => typeof one === "number" ? String(one) : one));
+    callbacks[window] = callback;
+    return {
+      add(/** @type {unknown} */ point) {
+        for (const points of host.addToWindow(window, point, makePoint)) callback(points);
+      },
+    };
+  }
+
+  /** @type {Map<string, unknown>} */
+  const values = new Map();
+  /** @type {Set<string>} */
+  const touched = new Set();
+  const SAVED_KINDS = [null, ...[Object, Array, Map, Set, Date, Point].map((kind) => kind.prototype)];
+
+  /** @param {unknown} value */
+  function requireSavable(value) {
+    const isOther = typeof value === "object" && value !== null && !SAVED_KINDS.includes(Object.getPrototypeOf(value));
+    if (isOther || typeof value === "function" || typeof value === "symbol") {
+      throw new TypeError("state holds only plain values, points, arrays, objects, Maps, Sets and Dates");
+    }
+  }
+
+  // Reading an object counts as a change, since it may be changed within.
+  /** @type {object} */
+  const state = new Proxy({}, {
+    get(_, key) {
+      const value = values.get(/** @type {string} */ (key));
+      if (typeof value === "object") touched.add(String(key));
+      return value;
+    },
+    set(_, key, value) {
+      requireSavable(value);
+      values.set(String(key), value);
+      return Boolean(touched.add(String(key)));
+    },
+    deleteProperty: (_, key) => !values.delete(String(key)) || Boolean(touched.add(String(key))),
+    defineProperty: () => false,
+    has: (_, key) => values.has(String(key)),
+    // Sorted, because a restart does not keep the order in which they came.
+    ownKeys: () => [...values.keys()].sort(),
+    getOwnPropertyDescriptor: (_, key) => values.has(String(key))
+      ? { value: Reflect.get(state, key), writable: true, enumerable: true, configurable: true }
+      : undefined,
+  });
+
+  /** @type {(value: any) => Saved} */
+  function encode(value) {
+    requireSavable(value);
+    if (Object.is(value, -0)) return ["number", "-0"];
+    if (value === null || Number.isFinite(value) || ["string", "boolean"].includes(typeof value)) return value;
+    if (typeof value !== "object") return [typeof value, String(value)];
+    if (value instanceof Date) return ["date", encode(value.getTime())];
+    if (value instanceof Point) return ["point", encode([value.device, value.measurement, value.timestamp, value.value, value.type])];
+    if (value instanceof Map) return ["map", encode([...value])];
+    if (value instanceof Set) return ["set", encode([...value])];
+    return Array.isArray(value) ? ["array", Array.from(value, encode)] : ["object", encode(Object.entries(value))];
+  }
+
+  /** @type {Record<string, (content: any) => unknown>} */
+  const DECODERS = {
+    number: Number,
+    bigint: BigInt,
+    undefined: () => undefined,
+    array: (items) => items.map(decode),
+    date: (time) => new Date(decode(time)),
+    point: (fields) => Reflect.construct(Point, decode(fields)),
+    map: (entries) => new Map(decode(entries)),
+    set: (items) => new Set(decode(items)),
+    object: (entries) => Object.fromEntries(decode(entries)),
+  };
+
+  /** @type {(saved: Saved) => any} */
+  function decode(saved) {
+    return Array.isArray(saved) ? DECODERS[saved[0]](saved[1]) : saved;
+  }
+
+  /** @type {(level: string) => (...parts: unknown[]) => void} */
+  const logger = (level) => (...parts) => {
+    /** @param {unknown} part */
+    const show = (part) => typeof part !== "object" || part instanceof Error
+      ? String(part)
+      : JSON.stringify(part, (_, one) => typeof one === "bigint" ? String(one) : one);
+    host.log(level, parts.map(show).join(" "));
+  };
+  const log = { debug: logger("debug"), info: logger("info"), warn: logger("warn"), error: logger("error") };
+
+  // Time and chance come from the journal, so that a run can be repeated.
+  Date.now = host.now;
+  Math.random = host.random;
+  const JournalledDate = new Proxy(Date, {
+    construct: (target, parts, kind) => Reflect.construct(target, parts.length ? parts : [host.now()], kind),
+    apply: (target) => new target(host.now()).toString(),
+  });
+  Date.prototype.constructor = JournalledDate;
+
+  Object.assign(globalThis, { Date: JournalledDate, console: { ...log, log: log.info }, createWindow, log, state });
+
+  return {
+    makePoint,
+    attributes: attributesOf(),
+    callbacks,
+    takeTouched() {
+      const keys = [...touched];
+      touched.clear();
+      return keys;
+    },
+    touchAll: () => values.forEach((_, key) => touched.add(key)),
+    clear() {
+      values.clear();
+      touched.clear();
+    },
+    save: (/** @type {string} */ key) => values.has(key) ? JSON.stringify(encode(values.get(key))) : undefined,
+    restore: (/** @type {string} */ key, /** @type {string} */ saved) => void values.set(key, decode(JSON.parse(saved))),
+  };
+});

@@ -1,0 +1,180 @@
+//! One JavaScript engine, with its limits. It has no loader and no system library, and so no way out.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rquickjs::context::{EvalOptions, intrinsic};
+use rquickjs::convert::Coerced;
+use rquickjs::function::IntoArgs;
+use rquickjs::{Context, Ctx, Error, Function, Module, Object, Persistent, Result, Runtime, Value as Js};
+use rustix::time::{ClockId, clock_gettime};
+use tokio_util::sync::CancellationToken;
+
+use super::host::{self, SharedHost};
+use crate::trigger::ScriptFile;
+
+const HOOKS: [&str; 6] = ["onCreate", "onStart", "onStop", "onDrop", "fire", "fireBatch"];
+const MAX_STACK_LEN: usize = 1 << 20;
+/// Asking for the thread's time is a system call, so calls that follow closely share one answer.
+const START_RESOLUTION: Duration = Duration::from_millis(1);
+/// Saving and restoring `state` may take so many times a call's time and memory.
+const HOUSEKEEPING_FACTOR: u32 = 16;
+
+/// Without `performance` and `WeakRef`, which would differ from run to run.
+type Intrinsics = (
+    intrinsic::Date,
+    intrinsic::Eval,
+    intrinsic::RegExpCompiler,
+    intrinsic::RegExp,
+    intrinsic::Json,
+    intrinsic::Proxy,
+    intrinsic::MapSet,
+    intrinsic::TypedArrays,
+    intrinsic::Promise,
+);
+
+/// Measured in the thread's own CPU time, so that a busy machine fails no call.
+struct Budget {
+    allowed: Cell<Duration>,
+    start: Cell<(Instant, Duration)>,
+    is_spent: Cell<bool>,
+}
+
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// The prelude's result and the script's own functions.
+pub struct Api<'js> {
+    pub prelude: Object<'js>,
+    pub hooks: Object<'js>,
+}
+
+pub struct Sandbox {
+    // Values must be dropped before their engine.
+    api: Option<[Persistent<Object<'static>>; 2]>,
+    context: Context,
+    budget: Rc<Budget>,
+    file: ScriptFile,
+}
+
+impl Sandbox {
+    /// Runs the script's top level.
+    pub fn new(
+        file: &ScriptFile,
+        host: &SharedHost,
+        abort: CancellationToken,
+    ) -> std::result::Result<Self, String> {
+        let context = Runtime::new()
+            .and_then(|runtime| Context::custom::<Intrinsics>(&runtime))
+            .map_err(|cause| cause.to_string())?;
+        let start = (Instant::now(), thread_time()).into();
+        let budget = Rc::new(Budget { allowed: file.timeout.into(), start, is_spent: false.into() });
+        let (runtime, watched) = (context.runtime(), budget.clone());
+        runtime.set_max_stack_size(MAX_STACK_LEN);
+        runtime.set_memory_limit(file.max_memory as usize);
+        runtime.set_interrupt_handler(Some(Box::new(move || {
+            watched.is_spent.set(thread_time().saturating_sub(watched.start.get().1) > watched.allowed.get());
+            watched.is_spent.get() || abort.is_cancelled()
+        })));
+        let mut sandbox = Self { api: None, context, budget, file: file.clone() };
+        let api = sandbox.context.with(|ctx| {
+            let api = sandbox.housekeeping_time(|| sandbox.guarded(&ctx, || load(&ctx, file, host)))?;
+            Ok::<_, String>([api.prelude, api.hooks].map(|object| Persistent::save(&ctx, object)))
+        })?;
+        sandbox.api = Some(api);
+        Ok(sandbox)
+    }
+
+    /// `None` only if the engine cannot give back its own values.
+    pub fn enter<T>(&self, work: impl for<'js> FnOnce(Api<'js>) -> T) -> Option<T> {
+        let [prelude, hooks] = self.api.clone()?;
+        self.context.with(|ctx| {
+            Some(work(Api { prelude: prelude.restore(&ctx).ok()?, hooks: hooks.restore(&ctx).ok()? }))
+        })
+    }
+
+    /// Runs a function of the prelude, with room to work though the script has used up its own.
+    pub fn housekeeping<T>(
+        &self,
+        work: impl for<'js> FnOnce(&Object<'js>) -> Result<T>,
+    ) -> std::result::Result<T, String> {
+        let runtime = self.context.runtime();
+        runtime
+            .set_memory_limit((self.file.max_memory as usize).saturating_mul(HOUSEKEEPING_FACTOR as usize));
+        let outcome = self
+            .housekeeping_time(|| self.enter(|api| self.guarded(api.prelude.ctx(), || work(&api.prelude))));
+        runtime.set_memory_limit(self.file.max_memory as usize);
+        outcome.unwrap_or_else(|| Err("the engine has failed".into()))
+    }
+
+    fn housekeeping_time<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.budget
+            .allowed
+            .set(self.file.timeout.max(Duration::from_millis(250)).saturating_mul(HOUSEKEEPING_FACTOR));
+        let result = work();
+        self.budget.allowed.set(self.file.timeout);
+        result
+    }
+
+    /// Runs one call within the time limit. An error names the script's line.
+    pub fn guarded<T>(
+        &self,
+        ctx: &Ctx<'_>,
+        call: impl FnOnce() -> Result<T>,
+    ) -> std::result::Result<T, String> {
+        if self.budget.start.get().0.elapsed() > START_RESOLUTION {
+            self.budget.start.set((Instant::now(), thread_time()));
+        }
+        self.budget.is_spent.set(false);
+        call().map_err(|error| self.describe(ctx, &error))
+    }
+
+    fn describe(&self, ctx: &Ctx<'_>, error: &Error) -> String {
+        let name = &self.file.name;
+        if !error.is_exception() {
+            return format!("{name}: {error}");
+        }
+        let (thrown, ran_out) = (ctx.catch(), self.budget.is_spent.get());
+        let stack =
+            thrown.as_object().and_then(|error| error.get::<_, String>("stack").ok()).unwrap_or_default();
+        let line = stack
+            .split_once(&format!("{name}:"))
+            .and_then(|(_, place)| place.split(|c: char| !c.is_ascii_digit()).next());
+        let said = thrown.get::<Coerced<String>>().map(|text| text.0).unwrap_or_default();
+        let _from_describing = ctx.catch();
+        let cause = if ran_out {
+            format!("it ran for more than script_timeout, {}", humantime::format_duration(self.file.timeout))
+        } else if thrown.is_null() || said.is_empty() || said.contains("out of memory") {
+            format!("it needs more than script_memory, {}", bytesize::ByteSize(self.file.max_memory))
+        } else {
+            format!("{said:.1000}")
+        };
+        line.map_or_else(|| format!("{name}: {cause}"), |line| format!("{name}:{line}: {cause}"))
+    }
+}
+
+/// Calls a function of the script, and sees an `async` one to its end.
+pub fn call<'js>(function: &Function<'js>, arguments: impl IntoArgs<'js>) -> Result<()> {
+    let returned: Js<'js> = function.call(arguments)?;
+    let ctx = function.ctx();
+    ctx.drain_jobs()
+        .map_err(|failed| failed.into_value(ctx).map_or_else(|error| error, |thrown| ctx.throw(thrown)))?;
+    returned.into_promise().map_or(Ok(()), |promise| promise.finish::<Js<'js>>().map(drop))
+}
+
+fn load<'js>(ctx: &Ctx<'js>, file: &ScriptFile, host: &SharedHost) -> Result<Api<'js>> {
+    let mut options = EvalOptions::default();
+    options.filename = Some("<afterwrite>".into());
+    let setup: Function<'js> = ctx.eval_with_options(include_str!("prelude.js"), options)?;
+    let prelude = setup.call((host::install(ctx, host)?,))?;
+
+    // Alone first, so that a missing brace is not blamed on what is appended.
+    Module::declare(ctx.clone(), file.name.as_str(), file.text.as_str())?;
+    let hooks = HOOKS.map(|hook| format!("{hook}: typeof {hook} === 'function' ? {hook} : undefined"));
+    let text = format!("{}\n;export const afterwrite$hooks = {{ {} }};", file.text, hooks.join(", "));
+    let (module, evaluated) = Module::declare(ctx.clone(), file.name.as_str(), text)?.eval()?;
+    evaluated.finish::<()>()?;
+    Ok(Api { prelude, hooks: module.get("afterwrite$hooks")? })
+}

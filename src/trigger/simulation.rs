@@ -1,0 +1,150 @@
+//! Runs stages on a simulated clock, with no journal and no sinks.
+
+use serde_json::{Map, Value as Json};
+
+use super::{Arrival, Outlet, Stage, StageDefinition, Surroundings};
+use crate::model::{Audience, Batches, Heard, Micros, Point, Precision, Tick, Value};
+
+/// A point or an alert with its `trigger` and `sink`, or a point with its `trigger` and `dead_letter`.
+pub type Simulated = Map<String, Json>;
+
+pub struct Simulation {
+    stages: Vec<Stage>,
+    sources: Vec<String>,
+    heard: Heard,
+    collector: Collector,
+}
+
+#[derive(Default)]
+pub(super) struct Collector {
+    pub outputs: Vec<Simulated>,
+    /// What has passed a source's BEFORE triggers.
+    passed: Vec<(Precision, Batches)>,
+}
+
+impl Simulation {
+    pub fn new(
+        definitions: Vec<StageDefinition>,
+        sources: Vec<String>,
+        surroundings: &Surroundings,
+        start: Arrival,
+    ) -> Result<Self, String> {
+        let stages = definitions
+            .into_iter()
+            .map(|definition| Stage::new(definition, surroundings))
+            .collect::<Result<_, _>>()?;
+        let heard = Heard { since: start.clock, until: start.clock };
+        let mut simulation = Self { stages, sources, heard, collector: Collector::default() };
+        simulation.each(|_| true, |stage, outlet| stage.start(start, outlet));
+        Ok(simulation)
+    }
+
+    pub fn clock(&self) -> Micros {
+        self.heard.until
+    }
+
+    pub fn write(&mut self, source: &str, precision: Precision, batches: &Batches) {
+        let is_ahead = |definition: &StageDefinition| {
+            matches!(definition, StageDefinition::Before { .. }) && definition.sees(source)
+        };
+        if self.stages.iter().any(|stage| is_ahead(&stage.definition)) {
+            let arrival = Arrival { clock: self.clock(), precision };
+            self.each(is_ahead, |stage, outlet| {
+                batches.iter().for_each(|batch| stage.take(&batch, arrival, outlet))
+            });
+        } else {
+            self.after_insert(source, precision, batches);
+        }
+    }
+
+    /// Timers go off at their exact times, unless the sources are down.
+    pub fn wait(&mut self, duration: Micros, sources_down: bool) {
+        let end = self.clock().saturating_add(duration);
+        while let Some(due) = self
+            .stages
+            .iter_mut()
+            .filter_map(Stage::next_due)
+            .min()
+            .filter(|due| !sources_down && *due <= end)
+        {
+            self.heard.until = self.heard.until.max(due);
+            let tick: Tick = self.sources.iter().map(|source| (source.clone(), Some(self.heard))).collect();
+            self.each(|_| true, |stage, outlet| stage.tick(&tick, outlet));
+            if self.clock() == Micros::MAX {
+                break;
+            }
+        }
+        self.heard = Heard { since: if sources_down { end } else { self.heard.since }, until: end };
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<Simulated> {
+        std::mem::take(&mut self.collector.outputs)
+    }
+
+    fn after_insert(&mut self, source: &str, precision: Precision, batches: &Batches) {
+        let arrival = Arrival { clock: self.clock(), precision };
+        let sees = |definition: &StageDefinition| {
+            matches!(definition, StageDefinition::After { .. }) && definition.sees(source)
+        };
+        for stage in self.stages.iter_mut().filter(|stage| sees(&stage.definition)) {
+            batches.iter().for_each(|batch| stage.take(&batch, arrival, &mut self.collector));
+            stage.flush(&mut self.collector);
+        }
+    }
+
+    fn each(
+        &mut self,
+        is_chosen: impl Fn(&StageDefinition) -> bool,
+        act: impl Fn(&mut Stage, &mut dyn Outlet),
+    ) {
+        let mut passed = Vec::new();
+        for stage in self.stages.iter_mut().filter(|stage| is_chosen(&stage.definition)) {
+            act(stage, &mut self.collector);
+            stage.flush(&mut self.collector);
+            if let StageDefinition::Before { source, .. } = &stage.definition {
+                passed.extend(self.collector.passed.drain(..).map(|output| (source.clone(), output)));
+            }
+        }
+        passed
+            .into_iter()
+            .for_each(|(source, (precision, batches))| self.after_insert(&source, precision, &batches));
+    }
+}
+
+impl Outlet for Collector {
+    fn output(&mut self, audience: &Audience, precision: Precision, batches: &Batches) {
+        let Audience::Sinks { trigger, sinks, alerts } = audience else {
+            return self.passed.push((precision, batches.clone()));
+        };
+        for point in batches.iter().flat_map(|batch| batch.each_point()) {
+            let fields = if *alerts {
+                serde_json::from_str(&point.value.text()).unwrap_or_default()
+            } else {
+                fields(&point)
+            };
+            self.outputs.extend(sinks.iter().map(|sink| labelled(fields.clone(), trigger, ("sink", sink))));
+        }
+    }
+
+    fn dead_letter(&mut self, trigger: &str, reason: String, points: &Batches) {
+        let points = points.iter().flat_map(|batch| batch.each_point());
+        self.outputs.extend(points.map(|point| labelled(fields(&point), trigger, ("dead_letter", &reason))));
+    }
+}
+
+fn fields(Point { device, measurement, timestamp, value }: &Point<'_>) -> Simulated {
+    let text = value.text();
+    let is_text = matches!(value, Value::Text(_) | Value::String(_));
+    let value = text.parse().ok().filter(|_| !is_text).unwrap_or_else(|| Json::from(text));
+    let fields = [
+        ("series", format!("{device}.{measurement}").into()),
+        ("timestamp", Json::from(*timestamp)),
+        ("value", value),
+    ];
+    fields.into_iter().map(|(key, value)| (key.into(), value)).collect()
+}
+
+fn labelled(mut fields: Simulated, trigger: &str, (key, text): (&str, &str)) -> Simulated {
+    fields.extend([("trigger".into(), trigger.into()), (key.into(), text.into())]);
+    fields
+}

@@ -1,0 +1,240 @@
+//! The aggregates of a window, kept without its points.
+//!
+//! Each slice of a sliding window has its own totals. When the oldest must go, every slice is made
+//! to hold the totals from itself to the newest. A result is then one merge, however many slices
+//! there are, and nothing is ever subtracted, so no error builds up.
+
+use std::cmp::Ordering;
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::expression::{Aggregate, Mismatch, Number, compare};
+use super::window::Contents;
+use crate::model::Value;
+use crate::sql::Arithmetic;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Statistic {
+    Count,
+    Sum,
+    Mean,
+    Min,
+    Max,
+    First,
+    Last,
+    Deviation,
+    /// With its rank, from 0 to 1.
+    Percentile(f64),
+}
+
+impl Statistic {
+    /// Refuses a value before any total has taken the point.
+    #[inline]
+    pub fn check(self, value: &Value<'_>) -> Result<(), Mismatch> {
+        match self {
+            Self::Sum | Self::Mean | Self::Deviation | Self::Percentile(_) => Number::of(value).map(drop),
+            Self::Count | Self::Min | Self::Max | Self::First | Self::Last => Ok(()),
+        }
+    }
+}
+
+/// One aggregate over some points.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+enum Total {
+    Empty,
+    Count(u64),
+    Sum { count: u64, sum: Number, untyped: bool },
+    Spread { count: u64, mean: f64, squares: f64 },
+    One(Value<'static>),
+}
+
+impl Total {
+    #[inline]
+    fn of(statistic: Statistic, value: &Value<'_>) -> Self {
+        let number = || Number::of(value).unwrap_or(Number::Real(f64::NAN));
+        match statistic {
+            Statistic::Count | Statistic::Percentile(_) => Self::Count(1),
+            Statistic::Sum | Statistic::Mean => {
+                Self::Sum { count: 1, sum: number(), untyped: matches!(value, Value::Whole(_)) }
+            }
+            Statistic::Deviation => Self::Spread { count: 1, mean: number().real(), squares: 0.0 },
+            Statistic::Min | Statistic::Max | Statistic::First | Statistic::Last => Self::One(value.owned()),
+        }
+    }
+
+    /// Adds the total of the points that follow.
+    #[inline]
+    fn merge(&mut self, statistic: Statistic, later: &Self) {
+        match (&mut *self, later) {
+            (Self::Count(count), Self::Count(more)) => *count += more,
+            (Self::Sum { count, sum, untyped }, Self::Sum { count: more, sum: other, untyped: also }) => {
+                *sum = sum.apply(Arithmetic::Add, *other).unwrap_or(*sum);
+                (*count, *untyped) = (*count + more, *untyped || *also);
+            }
+            (
+                Self::Spread { count, mean, squares },
+                Self::Spread { count: more, mean: other, squares: theirs },
+            ) => {
+                let (distance, share) = (other - *mean, *more as f64 / (*count + more) as f64);
+                *squares += theirs + distance * distance * share * *count as f64;
+                (*count, *mean) = (*count + more, *mean + distance * share);
+            }
+            (Self::One(held), Self::One(other)) if replaces(statistic, other, held) => held.clone_from(other),
+            (Self::Empty, _) => self.clone_from(later),
+            _ => {}
+        }
+    }
+
+    fn text_len(&self) -> usize {
+        if let Self::One(value) = self { value.heap_len() } else { 0 }
+    }
+}
+
+#[inline]
+fn replaces(statistic: Statistic, later: &Value<'_>, held: &Value<'_>) -> bool {
+    let wins = match statistic {
+        Statistic::Min => Ordering::Less,
+        Statistic::Max => Ordering::Greater,
+        _ => return statistic == Statistic::Last,
+    };
+    match compare(later, held) {
+        Ok(Some(order)) => order == wins,
+        // A NaN gives way to any number.
+        _ => compare(held, held) == Ok(None),
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// For each aggregate, over the points that came since the slices were last folded.
+    recent: Vec<Total>,
+    /// For each slice of a sliding window, a total for each aggregate.
+    slices: VecDeque<Total>,
+    /// So many of the first totals are folded.
+    folded: usize,
+    /// For each percentile, the values themselves.
+    samples: Vec<VecDeque<f64>>,
+    longest_text: usize,
+}
+
+impl Summary {
+    pub fn size(&self) -> usize {
+        let totals = (self.recent.len() + self.slices.len()) * (size_of::<Total>() + self.longest_text);
+        totals
+            + self.samples.iter().map(|values| size_of::<VecDeque<f64>>() + values.len() * 8).sum::<usize>()
+    }
+
+    pub fn results(&self, aggregates: &[Aggregate]) -> Vec<Option<Value<'static>>> {
+        let mut samples = self.samples.iter();
+        Vec::from_iter(aggregates.iter().enumerate().map(|(place, Aggregate { statistic, .. })| {
+            match (*statistic, self.total(place, *statistic)) {
+                (Statistic::Percentile(rank), _) => percentile(samples.next()?, rank).map(Value::Double),
+                (Statistic::Count, Total::Empty) => Some(Value::Int64(0)),
+                (_, Total::Empty) => None,
+                (_, Total::Count(count)) => Some(Value::Int64(count as i64)),
+                (Statistic::Sum, Total::Sum { sum, untyped, .. }) => Some(sum.into_value(untyped)),
+                (_, Total::Sum { count, sum, .. }) => Some(Value::Double(sum.real() / count as f64)),
+                (_, Total::Spread { count, squares, .. }) => {
+                    (count > 1).then(|| Value::Double((squares / (count - 1) as f64).sqrt()))
+                }
+                (_, Total::One(value)) => Some(value),
+            }
+        }))
+    }
+
+    fn total(&self, place: usize, statistic: Statistic) -> Total {
+        let mut total = self.slices.get(place).filter(|_| self.folded > 0).cloned().unwrap_or(Total::Empty);
+        total.merge(statistic, self.recent.get(place).unwrap_or(&Total::Empty));
+        total
+    }
+
+    fn fold(&mut self, aggregates: &[Aggregate]) {
+        let mut later: &[Total] = &[];
+        for slice in self.slices.make_contiguous().rchunks_mut(aggregates.len().max(1)) {
+            for ((total, later), aggregate) in slice.iter_mut().zip(later).zip(aggregates) {
+                total.merge(aggregate.statistic, later);
+            }
+            later = slice;
+        }
+        self.folded = self.slices.len();
+        self.recent.fill(Total::Empty);
+    }
+}
+
+impl Contents for Summary {
+    type Kind = [Aggregate];
+    /// Each aggregate's argument.
+    type Point<'a> = &'a [Option<Value<'a>>];
+
+    fn begin_slice(&mut self, aggregates: &[Aggregate]) {
+        self.slices.extend(aggregates.iter().map(|_| Total::Empty));
+    }
+
+    #[inline]
+    fn add(&mut self, aggregates: &[Aggregate], arguments: Self::Point<'_>) {
+        if self.recent.len() != aggregates.len() {
+            self.recent = vec![Total::Empty; aggregates.len()];
+            self.samples = aggregates
+                .iter()
+                .filter(|one| matches!(one.statistic, Statistic::Percentile(_)))
+                .map(|_| VecDeque::new())
+                .collect();
+        }
+        let mut newest_slice = self.slices.range_mut(self.slices.len().saturating_sub(aggregates.len())..);
+        let mut samples = self.samples.iter_mut();
+        for ((Aggregate { statistic, .. }, argument), recent) in
+            aggregates.iter().zip(arguments).zip(&mut self.recent)
+        {
+            let of_slice = newest_slice.next();
+            let samples = matches!(statistic, Statistic::Percentile(_)).then(|| samples.next()).flatten();
+            let Some(value) = argument else { continue };
+            let total = Total::of(*statistic, value);
+            self.longest_text = self.longest_text.max(total.text_len());
+            recent.merge(*statistic, &total);
+            if let Some(of_slice) = of_slice {
+                of_slice.merge(*statistic, &total);
+            }
+            if let Some(samples) = samples {
+                samples.push_back(Number::of(value).map_or(f64::NAN, Number::real));
+            }
+        }
+    }
+
+    fn drop_oldest_slice(&mut self, aggregates: &[Aggregate]) {
+        if self.folded == 0 {
+            self.fold(aggregates);
+        }
+        self.slices.drain(..aggregates.len().min(self.slices.len()));
+        self.folded = self.folded.saturating_sub(aggregates.len());
+        let percentiles = aggregates
+            .iter()
+            .enumerate()
+            .filter(|(_, one)| matches!(one.statistic, Statistic::Percentile(_)));
+        for (number, (place, aggregate)) in percentiles.enumerate() {
+            let left = if let Total::Count(count) = self.total(place, aggregate.statistic) {
+                count as usize
+            } else {
+                0
+            };
+            if let Some(samples) = self.samples.get_mut(number) {
+                samples.drain(..samples.len().saturating_sub(left));
+            }
+        }
+    }
+
+    fn clear(&mut self) {
+        self.recent.fill(Total::Empty);
+        self.samples.fill(VecDeque::new());
+        (self.slices, self.folded, self.longest_text) = Default::default();
+    }
+}
+
+/// Interpolates between the two nearest values.
+fn percentile(samples: &VecDeque<f64>, rank: f64) -> Option<f64> {
+    let mut values = Vec::from_iter(samples.iter().copied().filter(|value| !value.is_nan()));
+    let place = rank * values.len().checked_sub(1)? as f64;
+    let (_, low, above) = values.select_nth_unstable_by(place as usize, f64::total_cmp);
+    let high = above.iter().copied().min_by(f64::total_cmp).filter(|high| place.fract() > 0.0 && high != low);
+    Some(high.map_or(*low, |high| *low + (high - *low) * place.fract()))
+}

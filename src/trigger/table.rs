@@ -1,0 +1,270 @@
+//! A trigger's state by key, with its timers, its cap and its expiry.
+//!
+//! Both heaps are lazy: an item may be earlier than the truth, and is corrected when it comes to the
+//! top. What leaves them therefore follows from the rows alone, and is the same after a restart.
+//!
+//! A row is stored as postcard, so the types in it change only with the store's format.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::output::Emitter;
+use super::{StateLimits, StateRow};
+use crate::model::{Heard, Micros, micros};
+
+/// For a row's places in the index and the heaps, and the allocator's share.
+const ROW_OVERHEAD: usize = 160;
+
+pub trait Entry: Default + Serialize + DeserializeOwned {
+    /// What it has on the heap, from lengths and not capacities, which a restart would change.
+    fn size(&self) -> usize;
+
+    /// How long its key must be quiet before something happens.
+    fn wait(&self) -> Option<Duration>;
+
+    /// Whether it is neither evicted nor expired.
+    fn is_pinned(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row<E> {
+    /// Orders the rows by their last use.
+    touched: u64,
+    seen: Micros,
+    entry: E,
+}
+
+struct Slot<E> {
+    key: Arc<str>,
+    row: Row<E>,
+    size: usize,
+    /// Its item among the timers. Others that name this slot are stale.
+    timer: Option<Micros>,
+    changed: bool,
+}
+
+/// Valid until a row is removed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place(usize);
+
+pub struct Table<E> {
+    limits: StateLimits,
+    slots: Vec<Option<Box<Slot<E>>>>,
+    free: Vec<Place>,
+    index: HashMap<Arc<str>, Place>,
+    by_use: BinaryHeap<Reverse<(u64, Place)>>,
+    timers: BinaryHeap<Reverse<(Micros, Place)>>,
+    /// The keys that were changed or removed since the last save.
+    changed: HashSet<Arc<str>>,
+    touches: u64,
+    size: usize,
+}
+
+impl<E: Entry> Table<E> {
+    pub fn new(limits: StateLimits) -> Self {
+        let (slots, free, index, by_use, timers, changed) = Default::default();
+        Self { limits, slots, free, index, by_use, timers, changed, touches: 0, size: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn find(&self, key: &str) -> Option<Place> {
+        self.index.get(key).copied()
+    }
+
+    pub fn places(&self) -> Vec<Place> {
+        (0..).zip(&self.slots).filter(|(_, slot)| slot.is_some()).map(|(number, _)| Place(number)).collect()
+    }
+
+    /// Finds or makes the row, and notes that its key was seen. Call [`Self::settle`] after changing it.
+    pub fn touch(&mut self, key: &str, clock: Micros) -> Place {
+        self.touches += 1;
+        let touched = self.touches;
+        let place = self
+            .find(key)
+            .unwrap_or_else(|| self.insert(key, Row { touched, seen: clock, entry: E::default() }));
+        if let Some(slot) = self.slot(place) {
+            (slot.row.touched, slot.row.seen) = (touched, clock);
+        }
+        place
+    }
+
+    #[inline]
+    pub fn get(&mut self, place: Place) -> Option<(&str, &mut E)> {
+        self.slot(place).map(|slot| (&*slot.key, &mut slot.row.entry))
+    }
+
+    /// Takes note of a row's new size and timer, and that it must be saved.
+    pub fn settle(&mut self, place: Place) {
+        self.account(place);
+        if let Some(Some(slot)) = self.slots.get_mut(place.0)
+            && !std::mem::replace(&mut slot.changed, true)
+        {
+            self.changed.insert(slot.key.clone());
+        }
+    }
+
+    pub fn remove(&mut self, place: Place) -> Option<E> {
+        let slot = self.slots.get_mut(place.0)?.take()?;
+        self.index.remove(&slot.key);
+        self.free.push(place);
+        self.size -= slot.size;
+        self.changed.insert(slot.key);
+        Some(slot.row.entry)
+    }
+
+    /// Removes the row that was used least recently, if the table is over its cap or that row has expired by `heard`.
+    pub fn evict(&mut self, heard: Option<Heard>, emitter: &Emitter) -> Option<E> {
+        let is_over = self.size as u64 > self.limits.max_size.0;
+        if !is_over && self.next_expiry_by(heard?.until).is_none() {
+            return None;
+        }
+        let (place, _) = self.least_used()?;
+        if is_over { &emitter.metrics.evicted_for_room } else { &emitter.metrics.expired }.inc();
+        if is_over && emitter.warnings.allows() {
+            warn!(
+                trigger = emitter.trigger,
+                "its state is at state.max_size, so the series that were quiet longest are forgotten"
+            );
+        }
+        self.remove(place)
+    }
+
+    /// No tick can have an effect before this time.
+    pub fn next_due(&mut self) -> Option<Micros> {
+        let timer = self.first_timer().map(|(due, _)| due);
+        timer.into_iter().chain(self.next_expiry_by(Micros::MAX)).min()
+    }
+
+    /// A row that has been quiet for its wait, and for how long. Quiet counts only while the source was heard.
+    pub fn pop_due(&mut self, heard: Heard) -> Option<(Place, Duration)> {
+        loop {
+            let (_, place) = self.first_timer().filter(|(due, _)| *due <= heard.until)?;
+            self.timers.pop();
+            let slot = self.slots.get_mut(place.0)?.as_mut()?;
+            let quiet_since = slot.row.seen.max(heard.since);
+            let due = slot.row.entry.wait().map(|wait| quiet_since.saturating_add(micros(wait)));
+            slot.timer = due.filter(|due| *due > heard.until);
+            match slot.timer {
+                Some(later) => self.timers.push(Reverse((later, place))),
+                None => return Some((place, Duration::from_micros(heard.until.abs_diff(quiet_since)))),
+            }
+        }
+    }
+
+    /// Returns where the row is now.
+    pub fn restore(&mut self, key: &str, bytes: &[u8]) -> Result<Place, String> {
+        let row: Row<E> = postcard::from_bytes(bytes)
+            .map_err(|cause| format!("cannot read the state of {key}: {cause}"))?;
+        self.touches = self.touches.max(row.touched);
+        let place = self.insert(key, row);
+        self.account(place);
+        Ok(place)
+    }
+
+    pub fn take_changes(&mut self, mut changed: impl FnMut(StateRow)) {
+        for key in std::mem::take(&mut self.changed) {
+            let bytes = self.find(&key).and_then(|place| self.slot(place)).and_then(|slot| {
+                slot.changed = false;
+                postcard::to_stdvec(&slot.row).ok()
+            });
+            changed((key.to_string(), bytes));
+        }
+    }
+
+    pub fn mark_all_changed(&mut self) {
+        self.places().into_iter().for_each(|place| self.settle(place));
+    }
+
+    #[inline]
+    fn slot(&mut self, place: Place) -> Option<&mut Slot<E>> {
+        self.slots.get_mut(place.0)?.as_deref_mut()
+    }
+
+    fn insert(&mut self, key: &str, row: Row<E>) -> Place {
+        let place = self.free.pop().unwrap_or(Place(self.slots.len()));
+        self.slots.resize_with(self.slots.len().max(place.0 + 1), || None);
+        self.by_use.push(Reverse((row.touched, place)));
+        let key = Arc::<str>::from(key);
+        self.index.insert(key.clone(), place);
+        if let Some(slot) = self.slots.get_mut(place.0) {
+            *slot = Some(Box::new(Slot { key, row, size: 0, timer: None, changed: false }));
+        }
+        self.drop_stale_items();
+        place
+    }
+
+    fn account(&mut self, place: Place) {
+        let Some(Some(slot)) = self.slots.get_mut(place.0) else { return };
+        let size = ROW_OVERHEAD + size_of::<Slot<E>>() + slot.key.len() + slot.row.entry.size();
+        self.size = self.size + size - std::mem::replace(&mut slot.size, size);
+        let due = slot.row.entry.wait().map(|wait| slot.row.seen.saturating_add(micros(wait)));
+        if let Some(due) = due.filter(|due| slot.timer.is_none_or(|timer| *due < timer)) {
+            slot.timer = Some(due);
+            self.timers.push(Reverse((due, place)));
+            self.drop_stale_items();
+        }
+    }
+
+    /// Rows that come and go, or whose timers move forward, would otherwise fill the heaps.
+    fn drop_stale_items(&mut self) {
+        if self.by_use.len().max(self.timers.len()) > 2 * self.slots.len() + 64 {
+            let slots =
+                (0..).zip(&self.slots).filter_map(|(number, slot)| Some((Place(number), slot.as_ref()?)));
+            self.by_use = slots.clone().map(|(place, slot)| Reverse((slot.row.touched, place))).collect();
+            self.timers = slots.filter_map(|(place, slot)| Some(Reverse((slot.timer?, place)))).collect();
+        }
+    }
+
+    fn first_timer(&mut self) -> Option<(Micros, Place)> {
+        loop {
+            let Reverse((due, place)) = *self.timers.peek()?;
+            let slot =
+                self.slots.get_mut(place.0).and_then(Option::as_mut).filter(|slot| slot.timer == Some(due));
+            let Some(slot) = slot else {
+                self.timers.pop();
+                continue;
+            };
+            slot.timer =
+                slot.row.entry.wait().map(|wait| slot.row.seen.saturating_add(micros(wait)).max(due));
+            if slot.timer == Some(due) {
+                return Some((due, place));
+            }
+            self.timers.pop();
+            self.timers.extend(slot.timer.map(|later| Reverse((later, place))));
+        }
+    }
+
+    fn next_expiry_by(&mut self, until: Micros) -> Option<Micros> {
+        let (_, seen) = self.least_used()?;
+        Some(seen.saturating_add(micros(self.limits.expire_after.0))).filter(|expiry| *expiry <= until)
+    }
+
+    fn least_used(&mut self) -> Option<(Place, Micros)> {
+        loop {
+            let Reverse((touched, place)) = *self.by_use.peek()?;
+            let row = self.slot(place).map(|slot| &slot.row).filter(|row| !row.entry.is_pinned());
+            let now = row.map(|row| (row.touched, row.seen));
+            if let Some((_, seen)) = now.filter(|(now, _)| *now == touched) {
+                return Some((place, seen));
+            }
+            self.by_use.pop();
+            self.by_use.extend(now.map(|(touched, _)| Reverse((touched, place))));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! State that is saved and restored, or handed to a changed definition.
+
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::{Audience, Heard};
+use crate::testing::seeded;
+
+/// Each output as a line that starts with its sinks.
+#[derive(Default)]
+pub struct Recorder(pub Vec<String>);
+
+impl Outlet for Recorder {
+    fn output(&mut self, audience: &Audience, _: Precision, batches: &Batches) {
+        let to = if let Audience::Sinks { sinks, .. } = audience { sinks.join(",") } else { "store".into() };
+        self.0.extend(
+            batches.iter().flat_map(|batch| batch.each_point()).map(|point| format!("{to} {point:?}")),
+        );
+    }
+
+    fn dead_letter(&mut self, _: &str, reason: String, points: &Batches) {
+        self.0.push(format!("{reason} {:?}", crate::testing::lines(points)));
+    }
+}
+
+const SCRIPT: &str = "
+const sums = createWindow({ time: '9s', step: '4s', idle: '20s' }, (all) => {
+  const value = all.reduce((sum, one) => sum + one.value, 0);
+  (value > 15 ? raise : resolve)({ ...all[0], value }, { annotations: { sum: '{{.value}}' } });
+});
+function onCreate() { state.calls = 0n; }
+function fire(point) {
+  sums.add(point);
+  const seen = (state[point.series] ??= { values: new Set(), last: point, zero: -0, at: new Date() });
+  seen.values.add(point.value);
+  if (++state.calls % 7n == 0n) throw new Error('unlucky');
+  const value = [state.calls, [...seen.values], seen.last.type, 1 / seen.zero, +seen.at, Math.random(), Object.keys(state)];
+  emit({ ...point, value: value.join() });
+  if (point.value == 0) delete state[point.series];
+}";
+const LOGICS: [&str; 9] = [
+    "window = { size = 5, step = 2, idle = '15s' }\nselect = 'stddev(value) + percentile(value, 0.3) + max(value)'",
+    "window = { time = '10s', step = '3s', idle = '20s', align = true }\nselect = 'avg(value / 3) + first(value)'",
+    "window.size = 3\nselect = 'sum(value)'\nstate = { max_size = '4KiB', expire_after = '1m' }",
+    "where = 'kept.value IS NULL OR abs(value - kept.value) > 3'\nselect = 'value - previous'",
+    "alert = { when = 'value > 4', clear = 'value < 2', for = '6s', annotations.v = '{{.value}}' }",
+    "window = { time = '5s', idle = '9s' }\nalert = { when = 'max(value) > 4', for = '12s' }",
+    "alert = { silent_for = '20s', expected = ['root.sg.d0', 'root.sg.never'] }\nstate.expire_after = '1m'",
+    "script = 't.js'",
+    "script = 't.js'\nstate = { max_size = '4KiB', expire_after = '1m' }",
+];
+
+fn definition(keys: &str, script: &str) -> StageDefinition {
+    let has_alerts = keys.contains("alert") || keys.contains("script");
+    let sinks = if has_alerts && !keys.contains("sinks") { "sinks = ['out', 'pager']\n" } else { "" };
+    load(&trigger(&format!("{sinks}{keys}")), script).unwrap().stages(false).remove("t").unwrap()
+}
+
+fn stage(definition: StageDefinition) -> Stage {
+    Stage::new(definition, &Surroundings::default()).unwrap()
+}
+
+/// What the journal would hold.
+enum Frame {
+    Points(Batches),
+    Tick { since: Micros },
+}
+
+fn read(stage: &mut Stage, (clock, frame): &(Micros, Frame), recorder: &mut Recorder) {
+    match frame {
+        Frame::Points(batches) => {
+            let arrival = Arrival { clock: *clock, ..Arrival::default() };
+            batches.iter().for_each(|batch| stage.take(&batch, arrival, recorder));
+        }
+        Frame::Tick { since } => {
+            stage.tick(&[("in".into(), Some(Heard { since: *since, until: *clock }))].into(), recorder)
+        }
+    }
+    stage.flush(recorder);
+}
+
+fn random_journal(rng: &mut fastrand::Rng) -> Vec<(Micros, Frame)> {
+    let (mut clock, mut since) = (START, START);
+    let frame = |_| {
+        clock += 1_000_000 * if rng.u8(..12) == 0 { rng.i64(10..70) } else { rng.i64(0..3) };
+        if rng.u8(..4) == 0 {
+            since = if rng.u8(..8) == 0 { clock } else { since };
+            return (clock, Frame::Tick { since });
+        }
+        let series = format!("root.sg.d{}.s{}", rng.u8(..3).min(rng.u8(..3)), rng.u8(..4).min(rng.u8(..4)));
+        let points = (0..rng.i64(1..4)).map(|number| {
+            (series.as_str(), clock / 1000 + number * 300 - rng.i64(0..400), Value::Int32(rng.i32(0..10)))
+        });
+        (clock, Frame::Points(batches_of(&Vec::from_iter(points))))
+    };
+    (0..200).map(frame).collect()
+}
+
+/// With `chance`, it saves a checkpoint here and there, and goes back to the last one here and there.
+fn run(
+    definition: &StageDefinition,
+    journal: &[(Micros, Frame)],
+    mut chance: Option<&mut fastrand::Rng>,
+) -> BTreeSet<String> {
+    let (mut recorder, mut rows, mut cursor) =
+        (Recorder::default(), BTreeMap::<String, Vec<u8>>::new(), None);
+    'restart: loop {
+        let mut stage = stage(definition.clone());
+        if cursor.is_some() {
+            stage.begin_restore();
+            rows.iter().for_each(|(key, bytes)| stage.restore("t", key, bytes).unwrap());
+        }
+        stage.start(Arrival { clock: START, ..Arrival::default() }, &mut recorder);
+        for (number, frame) in journal.iter().enumerate().skip(cursor.unwrap_or(0)) {
+            read(&mut stage, frame, &mut recorder);
+            match chance.as_mut().map(|rng| rng.u8(..30)) {
+                Some(0..2) => continue 'restart,
+                Some(2..8) => {
+                    cursor = Some(number + 1);
+                    for (_, (key, bytes)) in stage.take_changes() {
+                        rows.remove(&key);
+                        rows.extend(bytes.map(|bytes| (key, bytes)));
+                    }
+                }
+                _ => {}
+            }
+        }
+        return recorder.0.into_iter().collect();
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(30))]
+
+    #[test]
+    fn crashes_at_any_point_change_no_output(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let journal = random_journal(&mut rng);
+        for keys in LOGICS {
+            let definition = definition(keys, SCRIPT);
+            let (unbroken, broken) = (run(&definition, &journal, None), run(&definition, &journal, Some(&mut rng)));
+            prop_assert!(unbroken.len() > 3, "{}", keys);
+            prop_assert_eq!(unbroken.symmetric_difference(&broken).next(), None, "{}", keys);
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_holds_only_what_changed() {
+    for keys in ["window.size = 9\nselect = 'sum(value)'", "script = 't.js'"] {
+        let mut stage = stage(definition(keys, "function fire(p) { state[p.series] = p.value }"));
+        let mut changes_after = |devices: std::ops::Range<i32>| {
+            for device in devices {
+                let batches = batches_of(&[(&format!("root.sg.d{device}.s"), 1, Value::Int32(1))]);
+                read(&mut stage, &(START, Frame::Points(batches)), &mut Recorder::default());
+            }
+            stage.take_changes().len()
+        };
+        assert_eq!([0..1000, 5..7, 0..0].map(&mut changes_after), [1000, 2, 0]);
+    }
+}
+
+/// Writes 5 under the first definition and 7 under the second. Returns what the change and the 7 put out.
+fn after_a_change(first: &str, second: Option<&str>, script: &str) -> String {
+    let write = |value| (START, Frame::Points(batches_of(&[("root.sg.d.s", value, Value::Int64(value))])));
+    let (mut old, mut new) =
+        (stage(definition(first, script)), second.map(|keys| stage(definition(keys, script))));
+    read(&mut old, &write(5), &mut Recorder::default());
+    let mut recorder = Recorder::default();
+    old.hand_over(new.as_mut(), START, &mut recorder).unwrap();
+    new.iter_mut().for_each(|new| read(new, &write(7), &mut recorder));
+    Vec::from_iter(
+        recorder
+            .0
+            .iter()
+            .filter_map(|line| line.strip_prefix("out")?.split("value: ").nth(1)?.strip_suffix(" }")),
+    )
+    .join(" ")
+}
+
+#[test]
+fn a_changed_trigger_keeps_the_state_that_still_fits() {
+    let (window, alert) = ("window.size = 2\nselect = 'sum(value)'", "alert.when = 'value > 1'");
+    assert_eq!(after_a_change(window, Some(&format!("{window}\nhaving = 'true'")), ""), "Int64(12)");
+    assert_eq!(after_a_change(window, Some(&window.replace("sum", "max")), ""), "");
+    assert_eq!(after_a_change(alert, Some("alert.when = 'value > 2'"), ""), "");
+    assert_eq!(
+        after_a_change(alert, Some(&format!("{alert}\nalert.labels.a = 'b'")), ""),
+        "Boolean(false) Boolean(true)"
+    );
+    assert_eq!(after_a_change(alert, None, ""), "Boolean(false)");
+
+    let script = "function fire(p) { raise(p); emit({ ...p, value: state.sum = (state.sum ?? 0) + p.value }) }
+                  function onDrop() { emit({ device: 'root.d', measurement: 's', timestamp: 0, value: -state.sum }) }";
+    assert_eq!(
+        after_a_change("script = 't.js'", Some("script = 't.js'\nwith.a = 1"), script),
+        "Double(12.0)"
+    );
+    assert_eq!(after_a_change("script = 't.js'", None, script), "Double(-5.0) Boolean(false)");
+}

@@ -1,0 +1,219 @@
+//! The boundaries of one series' windows, which are IoTDB's.
+//!
+//! A point has a position: its number in a count window, or its time in nanoseconds. Window `k`
+//! covers the positions from `origin + k × step`, for `length`. The points are kept in slices, each
+//! within one step, so that the open windows share them.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::metrics::Skip;
+use crate::model::Micros;
+use crate::setting::{Count, Invalid, Period};
+
+const MAX_SIZE: usize = 1_000_000_000;
+/// How many windows one point can be in.
+const MAX_OVERLAP: i128 = 1_000_000;
+
+/// As a user writes it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WindowSettings {
+    size: Option<String>,
+    time: Option<String>,
+    step: Option<String>,
+    align: bool,
+    idle: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Windowing {
+    by_count: bool,
+    length: i128,
+    step: i128,
+    aligned: bool,
+    pub idle: Option<Duration>,
+}
+
+impl WindowSettings {
+    pub fn check(&self) -> Result<Windowing, Invalid> {
+        let duration = |key, text: &String| {
+            Period::try_from(text.clone()).map_err(|problem| Invalid::new(key, problem))?.positive(key)
+        };
+        let amount = |key, text: &String| match self.size {
+            Some(_) => Count::<MAX_SIZE>::try_from(text.clone())
+                .map(|count| count.0 as i128)
+                .map_err(|problem| Invalid::new(key, problem)),
+            None => duration(key, text).map(|duration| duration.as_nanos() as i128),
+        };
+        let length = match (&self.size, &self.time) {
+            (Some(_), None) if self.align => return Err(Invalid::new("align", "is for windows by `time`")),
+            (Some(size), None) => amount("size", size)?,
+            (None, Some(time)) => amount("time", time)?,
+            _ => return Err(Invalid::new("", "needs either `size`, in points, or `time`")),
+        };
+        let step = self.step.as_ref().map_or(Ok(length), |step| amount("step", step))?;
+        if length > step * MAX_OVERLAP {
+            return Err(Invalid::new("step", format!("a window has at most {MAX_OVERLAP} steps")));
+        }
+        let idle = self.idle.as_ref().map(|idle| duration("idle", idle)).transpose()?;
+        Ok(Windowing { by_count: self.size.is_some(), length, step, aligned: self.align, idle })
+    }
+}
+
+/// Why a point at `nanos` cannot follow the `latest` of its series, if it cannot.
+#[inline]
+pub fn disorder(nanos: i128, latest: Option<i128>, clock: Micros, max_ahead: Duration) -> Option<Skip> {
+    if latest.is_some_and(|latest| nanos <= latest) {
+        Some(Skip::Late)
+    } else {
+        (nanos > i128::from(clock) * 1000 + max_ahead.as_nanos() as i128).then_some(Skip::Future)
+    }
+}
+
+impl Windowing {
+    /// Open windows fit any windowing with the same boundaries.
+    pub fn boundaries(self) -> Self {
+        Self { idle: None, ..self }
+    }
+
+    /// The start of the first window that ends after `position`, on the grid through `start`.
+    fn first_open(&self, start: i128, position: i128) -> i128 {
+        start + ((position - self.length - start).div_euclid(self.step) + 1) * self.step
+    }
+}
+
+/// What is kept of the points in the open windows.
+pub trait Contents {
+    type Kind: ?Sized;
+    type Point<'a>;
+
+    /// Called only where windows overlap.
+    fn begin_slice(&mut self, kind: &Self::Kind);
+    fn add(&mut self, kind: &Self::Kind, point: Self::Point<'_>);
+    /// Called only while another slice remains.
+    fn drop_oldest_slice(&mut self, kind: &Self::Kind);
+    fn clear(&mut self);
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Slice {
+    /// Of its first point.
+    position: i128,
+    timestamp: i64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Window<C> {
+    /// Of the oldest open window. `None` before the first point.
+    start: Option<i128>,
+    points: u64,
+    /// A point from here on begins a slice.
+    slice_end: i128,
+    /// All lie within the oldest open window.
+    slices: VecDeque<Slice>,
+    /// A point has come since a window last closed.
+    has_news: bool,
+    pub contents: C,
+}
+
+/// Takes a window that closes, with its first point's timestamp.
+pub trait Closed<C>: FnMut(&C, i64) {}
+impl<C, F: FnMut(&C, i64)> Closed<C> for F {}
+
+impl<C: Contents> Window<C> {
+    pub fn slices_size(&self) -> usize {
+        self.slices.len() * size_of::<Slice>()
+    }
+
+    /// Whether an idle timeout has anything to close.
+    pub fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    /// `nanos` is the point's time, and is later than that of any before.
+    #[inline]
+    pub fn add(
+        &mut self,
+        windowing: &Windowing,
+        kind: &C::Kind,
+        (timestamp, nanos): (i64, i128),
+        point: C::Point<'_>,
+        closed: &mut impl Closed<C>,
+    ) {
+        let position = if windowing.by_count { self.points.into() } else { nanos };
+        self.points += 1;
+        self.start.get_or_insert_with(|| {
+            if windowing.aligned { windowing.first_open(0, position) } else { position }
+        });
+        let start = self.close_before(position, windowing, kind, closed);
+        if position < start {
+            return;
+        }
+        if self.slices.is_empty() || position >= self.slice_end {
+            self.slices.reserve_exact(self.slices.is_empty().into());
+            self.slices.push_back(Slice { position, timestamp });
+            self.slice_end = position + windowing.step - (position - start) % windowing.step;
+            if windowing.step < windowing.length {
+                self.contents.begin_slice(kind);
+            }
+        }
+        self.contents.add(kind, point);
+        self.has_news = true;
+        if windowing.by_count {
+            self.close_before(position + 1, windowing, kind, closed);
+        }
+    }
+
+    /// Closes what an idle series left open. Windows by time keep their grid, and those by count start anew.
+    pub fn close_idle(&mut self, windowing: &Windowing, kind: &C::Kind, closed: &mut impl Closed<C>) {
+        let (Some(first), Some(last)) = (self.slices.front(), self.slices.back()) else { return };
+        if windowing.by_count {
+            closed(&self.contents, first.timestamp);
+            (self.start, self.points) = (None, 0);
+            self.clear();
+        } else {
+            let start = self.start;
+            self.close_before(last.position + windowing.length, windowing, kind, closed);
+            self.start = start;
+        }
+    }
+
+    /// Closes the windows that end at or before `position`. Empty ones are passed in one step.
+    #[inline]
+    fn close_before(
+        &mut self,
+        position: i128,
+        windowing: &Windowing,
+        kind: &C::Kind,
+        closed: &mut impl Closed<C>,
+    ) -> i128 {
+        let mut start = self.start.unwrap_or(position);
+        while start + windowing.length <= position {
+            let Some(first) = self.slices.front() else {
+                start = windowing.first_open(start, position);
+                break;
+            };
+            closed(&self.contents, first.timestamp);
+            start += windowing.step;
+            // The newest slice may be folded now, and can then take no more.
+            (self.slice_end, self.has_news) = (i128::MIN, false);
+            if self.slices.back().is_some_and(|last| last.position < start) {
+                self.clear();
+            }
+            while self.slices.pop_front_if(|slice| slice.position < start).is_some() {
+                self.contents.drop_oldest_slice(kind);
+            }
+        }
+        *self.start.insert(start)
+    }
+
+    fn clear(&mut self) {
+        self.slices.clear();
+        self.slices.shrink_to(1);
+        self.contents.clear();
+        self.has_news = false;
+    }
+}
