@@ -102,7 +102,7 @@ fn write_backlog(sidecar: &Sidecar, points: usize, rows: usize) -> usize {
         let columns: Vec<_> = (0..MEASUREMENTS).map(column).collect();
         let time = 1_767_225_600_000 + (write / DEVICES * rows) as i64;
         wal.tablet(&format!("root.plant.d{}", write % DEVICES), time..time + rows as i64, &columns);
-        if (write + 1) * rows % 100_000 == 0 {
+        if ((write + 1) * rows).is_multiple_of(100_000) {
             wal.roll();
         }
     }

@@ -180,7 +180,7 @@ fn output_that_comes_back_through_a_broker_is_refused() {
         )
     };
     assert_refused(&hop("a", "$share/g/t/#", "t/{{.device}}", "root"), "(a → a)");
-    assert_refused(&(hop("a", "1", "2", "root") + &hop("b", "2", "1", "root.x")), "(a → b → a)");
+    assert_refused(&(hop("a", "1", "2", "root") + &hop("b", "2", "1", "root.x")), "(b → a → b)");
     parse(&(hop("a", "1", "2", "root") + &hop("b", "2", "3", "root"))).unwrap();
     parse(&(hop("a", "1", "2", "root.y") + &hop("b", "2", "1", "root.x"))).unwrap();
 }

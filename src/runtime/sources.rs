@@ -20,7 +20,7 @@ use crate::source::{Hearing, Intake, SourceSettings, mqtt};
 /// A source whose settings have been put to the test, as far as that needs no connection.
 pub enum Planned {
     Log(iotdb_wal::Plan),
-    Broker(mqtt::Settings),
+    Broker(Box<mqtt::Settings>),
 }
 
 impl Planned {

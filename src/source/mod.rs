@@ -17,7 +17,7 @@ use crate::model::Precision;
 #[derive(Debug, Clone)]
 pub enum SourceSettings {
     IotdbWal(iotdb_wal::Settings),
-    Mqtt(mqtt::Settings),
+    Mqtt(Box<mqtt::Settings>),
 }
 
 impl SourceSettings {

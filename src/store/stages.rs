@@ -13,6 +13,9 @@ const CURSORS: TableDefinition<&str, u64> = TableDefinition::new("stage_cursors"
 /// From stage, trigger and key to a row of state.
 const STATE: TableDefinition<(&str, &str, &str), &[u8]> = TableDefinition::new("stage_state");
 
+/// A key of a trigger's state, and its value or `None` if it was removed.
+pub type StateRow = (String, Option<Vec<u8>>);
+
 pub struct SavedStage {
     pub definitions: String,
     /// `None` before its first checkpoint.
@@ -27,8 +30,8 @@ pub struct StageChange {
     pub forgets: bool,
     pub definitions: Option<String>,
     pub cursor: Option<u64>,
-    /// Each with its trigger and key. `None` removes it.
-    pub rows: Vec<(String, (String, Option<Vec<u8>>))>,
+    /// Each with its trigger.
+    pub rows: Vec<(String, StateRow)>,
 }
 
 impl Store {

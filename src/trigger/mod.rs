@@ -37,6 +37,7 @@ pub use window::WindowSettings;
 
 use crate::metrics::TriggerMetrics;
 use crate::model::{Micros, Precision};
+use crate::store::StateRow;
 
 /// How a batch came.
 #[derive(Debug, Clone, Copy, Default)]
@@ -55,6 +56,3 @@ pub struct Surroundings {
     /// Cuts scripts short. The stage's state must not be saved after that.
     pub abort: CancellationToken,
 }
-
-/// A key of a trigger's state, and its value or `None` if it was removed.
-pub type StateRow = (String, Option<Vec<u8>>);

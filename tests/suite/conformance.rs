@@ -1,4 +1,6 @@
-//! What every sink promises. A new sink adds its [`Rig`] to the list at the end.
+//! What every sink for points promises. A new sink adds its [`Rig`] to the list at the end.
+
+use std::any::Any;
 
 use crate::support::*;
 
@@ -8,7 +10,7 @@ struct Rig {
     received: Received,
     /// `None` where the receiver is not behind a network.
     gate: Option<Gate>,
-    _broker: Option<Mosquitto>,
+    _servers: Box<dyn Any>,
 }
 
 /// Takes the trigger's settings.
@@ -19,7 +21,7 @@ impl Rig {
         let receiver = Receiver::start();
         let gate = Gate::to(receiver.port);
         let sidecar = Sidecar::forwarding(&Receiver::sink_at(gate.port), settings);
-        Self { sidecar, received: receiver.accepted, gate: Some(gate), _broker: None }
+        Self { sidecar, received: receiver.accepted, gate: Some(gate), _servers: Box::new(()) }
     }
 
     fn mqtt<const QOS: u8>(settings: &str) -> Self {
@@ -31,13 +33,26 @@ impl Rig {
             sidecar: Sidecar::forwarding(&sink, settings),
             received,
             gate: Some(gate),
-            _broker: Some(broker),
+            _servers: Box::new(broker),
+        }
+    }
+
+    /// What IoTDB received is read from its own log.
+    fn iotdb(settings: &str) -> Self {
+        let iotdb = Iotdb::start(1, "");
+        let (node, gate) = (&iotdb.nodes[0], Gate::to(iotdb.nodes[0].rest_port));
+        let witness = Sidecar::new(&Sidecar::route(&node.source(), "type = 'stdout'", "")).started();
+        Self {
+            sidecar: Sidecar::forwarding(&(DataNode::sink_at(gate.port) + "feeds = []"), settings),
+            received: witness.stdout.clone(),
+            gate: Some(gate),
+            _servers: Box::new((witness, iotdb)),
         }
     }
 
     fn stdout(settings: &str) -> Self {
         let sidecar = Sidecar::forwarding("type = 'stdout'", settings);
-        Self { received: sidecar.stdout.clone(), sidecar, gate: None, _broker: None }
+        Self { received: sidecar.stdout.clone(), sidecar, gate: None, _servers: Box::new(()) }
     }
 
     fn valve(&self) -> &Valve {
@@ -47,7 +62,7 @@ impl Rig {
 
 /// Ten devices with 1,000 points each, which is more than a pipe holds.
 fn write_load(wal: &mut WalWriter, round: i64) {
-    (0..10).for_each(|device| wal.write(&format!("root.d{device}"), round * 1000..(round + 1) * 1000));
+    (0..10).for_each(|device| wal.write(&format!("root.sg.d{device}"), round * 1000..(round + 1) * 1000));
 }
 
 fn one_point_leaves_alone_in_the_fixed_template(make: MakeRig) {
@@ -145,19 +160,22 @@ fn clean_stops_under_load_duplicate_nothing(make: MakeRig) {
 }
 
 macro_rules! conformance {
-    ($($sink:ident: $make:expr,)*) => {$(
+    ($($sink:ident: $make:expr, $($more:ident)?;)*) => {$(
         mod $sink {
             conformance!(
                 @tests $make;
                 one_point_leaves_alone_in_the_fixed_template
                 every_type_and_edge_value_arrives_as_written
-                a_batch_leaves_when_it_is_full_of_points_or_of_bytes
                 what_the_receiver_has_not_taken_is_not_delivered_and_survives_a_kill
                 a_receiver_that_is_away_at_the_start_or_midway_misses_nothing
                 clean_stops_under_load_duplicate_nothing
             );
+            $(conformance!(@$more $make);)?
         }
     )*};
+    (@shows_its_batches $make:expr) => {
+        conformance!(@tests $make; a_batch_leaves_when_it_is_full_of_points_or_of_bytes);
+    };
     (@tests $make:expr; $($test:ident)*) => {$(
         #[test]
         fn $test() {
@@ -167,9 +185,10 @@ macro_rules! conformance {
 }
 
 conformance! {
-    http: super::Rig::http,
-    mqtt_qos_0: super::Rig::mqtt::<0>,
-    mqtt_qos_1: super::Rig::mqtt::<1>,
-    mqtt_qos_2: super::Rig::mqtt::<2>,
-    stdout: super::Rig::stdout,
+    http: super::Rig::http, shows_its_batches;
+    mqtt_qos_0: super::Rig::mqtt::<0>, shows_its_batches;
+    mqtt_qos_1: super::Rig::mqtt::<1>, shows_its_batches;
+    mqtt_qos_2: super::Rig::mqtt::<2>, shows_its_batches;
+    stdout: super::Rig::stdout, shows_its_batches;
+    iotdb: super::Rig::iotdb,;
 }

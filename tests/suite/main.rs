@@ -2,14 +2,18 @@
 
 #![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helpers fail their test")]
 
+mod alerts;
 mod commands;
 mod conformance;
 mod delivery;
 mod http_sink;
 mod journal;
 mod live_iotdb;
+mod logic;
 mod manual;
 mod mqtt_sink;
 mod mqtt_source;
 mod support;
+mod test_command;
 mod wal_source;
+mod write_back;

@@ -58,7 +58,9 @@ fn every_configuration_in_the_docs_is_valid() {
 fn the_docs_list_exactly_the_metrics_that_are_served() {
     let broker = Mosquitto::start();
     let sources = format!("{}{}", Sidecar::WAL_SOURCE, broker.source("in", ""));
-    let served = Sidecar::new(&Sidecar::route(&sources, "type = 'stdout'", "")).started().get("/metrics").1;
+    let sink = format!("type = 'alertmanager'\nendpoints = ['http://127.0.0.1:{}']", Receiver::start().port);
+    let served =
+        Sidecar::new(&Sidecar::route(&sources, &sink, "alert.when = 'true'")).started().get("/metrics").1;
     let served = served.lines().filter_map(|line| line.strip_prefix("# TYPE afterwrite_")?.split(' ').next());
     let docs = page("docs/metrics.md");
     let first_cells = docs.lines().filter_map(|line| line.split('|').nth(1));

@@ -17,6 +17,8 @@ pub struct Seat {
     history: History,
     /// One for each generation. The first runs.
     stages: VecDeque<Option<Stage>>,
+    /// The start that the first stage gets if any input is left for it.
+    put_off_start: Option<Arrival>,
     emitted_until: u64,
     has_output: bool,
     has_switched: bool,
@@ -39,7 +41,14 @@ impl Seat {
                 .with_context(|| format!("cannot restore {}", history.name))?;
         }
         let emitted_until = outlet::emitted_until(&storage.marks, &history.name);
-        Ok(Self { history, stages, emitted_until, has_output: false, has_switched: false })
+        Ok(Self {
+            history,
+            stages,
+            put_off_start: None,
+            emitted_until,
+            has_output: false,
+            has_switched: false,
+        })
     }
 
     pub fn stage(&mut self) -> Option<&mut Stage> {
@@ -63,6 +72,9 @@ impl Seat {
         outlet: &mut JournalOutlet,
         work: impl FnOnce(&mut Stage, &mut JournalOutlet),
     ) {
+        if let (Some(arrival), Some(stage)) = (self.put_off_start.take(), self.stage()) {
+            stage.start(arrival, outlet);
+        }
         outlet.is_muted = frame.end() <= self.emitted_until;
         if let Some(stage) = self.stage() {
             work(stage, outlet);
@@ -81,15 +93,14 @@ impl Seat {
     /// A stage that is only there to be replaced is not started.
     pub fn start(
         &mut self,
-        position: u64,
         clock: Micros,
         precision_of: &dyn Fn(&StageDefinition) -> Precision,
         outlet: &mut JournalOutlet,
     ) {
-        if self.next_switch().is_none_or(|switch| switch > position.max(self.history.start()))
-            && let Some(stage) = self.stage()
-        {
-            stage.start(Arrival { clock, precision: precision_of(&stage.definition) }, outlet);
+        let arrival = self.stage().map(|stage| Arrival { clock, precision: precision_of(&stage.definition) });
+        self.put_off_start = arrival.filter(|_| self.next_switch().is_some());
+        if let (None, Some(arrival), Some(stage)) = (self.put_off_start, arrival, self.stage()) {
+            stage.start(arrival, outlet);
         }
     }
 
@@ -112,7 +123,7 @@ impl Seat {
                     cause, "part of the trigger's state is lost to its new definition"
                 );
             }
-            self.start(position, clock, precision_of, outlet);
+            self.start(clock, precision_of, outlet);
             (self.has_switched, outlet.is_muted) = (true, false);
         }
     }

@@ -98,11 +98,10 @@ impl Worker {
     }
 
     pub fn run(mut self, orders: &Orders) {
-        let (position, now, precisions) =
-            (self.setup.cursor.next(), clock_at(SystemTime::now()), &self.setup.precisions);
-        self.seats.iter_mut().for_each(|seat| {
-            seat.start(position, now, &|stage| precision_of(stage, precisions), &mut self.outlet)
-        });
+        let (now, precisions) = (clock_at(SystemTime::now()), &self.setup.precisions);
+        for seat in &mut self.seats {
+            seat.start(now, &|stage| precision_of(stage, precisions), &mut self.outlet);
+        }
         while !self.setup.surroundings.abort.is_cancelled() {
             // Before the read, so that no frame can come between an empty read and the order.
             let may_finish = orders.finish.is_cancelled();

@@ -97,8 +97,9 @@ impl IotdbSink {
                 },
             )
         })?;
-        let (cause, detail) =
-            (format!("{} answered with IoTDB's code {code}", self.0.endpoint()), message.unwrap_or_default());
+        let detail = message.unwrap_or_default();
+        let code = wrapped_code(&detail).filter(|_| code == TYPE_CLASH).unwrap_or(code);
+        let cause = format!("{} answered with IoTDB's code {code}", self.0.endpoint());
         let failure = match code {
             200 | 400 => return Ok(()),
             306 | 600..=603 | 606 | 611 | 900..1000 => Failure::retry(cause),
@@ -123,6 +124,12 @@ impl IotdbSink {
             reply => reply,
         }
     }
+}
+
+/// Whatever keeps a series from being created comes as a type clash, with its own code in the message.
+fn wrapped_code(message: &str) -> Option<u32> {
+    let (code, _) = message.strip_prefix("TSStatus(code:")?.split_once(',')?;
+    code.parse().ok().filter(|code| !matches!(code, 200 | 400))
 }
 
 /// A reply that was cut at its limit still starts with its code.

@@ -86,8 +86,8 @@ fn points_and_alerts_go_to_the_sinks_that_are_named_or_to_all() {
         json!([["out", null], ["other", null], ["pager", "resolved"]])
     );
     assert_eq!(
-        result_of("", "emit(p, 'otu')"),
-        "t.js:2: Error: the trigger has no sink otu; did you mean `out`?"
+        result_of("", "emit(p, 'outt')"),
+        "t.js:2: Error: the trigger has no sink outt; did you mean `out`?"
     );
 }
 
@@ -202,7 +202,7 @@ fn a_point_that_would_come_back_to_the_script_is_refused_as_it_is_emitted() {
     let next = "[triggers.next]\npath = 'root.b'\ninto = 'root.sg.d.s'\nsinks = ['local']";
     let script =
         "function fire(p) { emit({ ...p, device: ['root.sg.e', 'root.b.d', 'root.c.d'][p.value] }) }";
-    let mut rig = Rig::script(&format!("sinks = ['local']\n{next}"), script);
+    let mut rig = Rig::script(&format!("path = 'root.sg'\nsinks = ['local']\n{next}"), script);
     assert_eq!(
         rig.write_times(0..3).take(&["dead_letter"]),
         json!([

@@ -45,7 +45,7 @@ pub struct Iotdb {
 
 pub struct DataNode {
     pub home: PathBuf,
-    rest_port: u16,
+    pub rest_port: u16,
     process: Process,
 }
 
@@ -94,7 +94,15 @@ impl DataNode {
     }
 
     pub fn restart(&mut self, signal: Signal) {
+        self.stop(signal);
+        self.start_again();
+    }
+
+    pub fn stop(&mut self, signal: Signal) {
         self.process.end(signal);
+    }
+
+    pub fn start_again(&mut self) {
         self.process = Self::launch(&self.home);
         self.wait_until_running(1);
     }
@@ -102,6 +110,28 @@ impl DataNode {
     /// The table of a source that reads this node's home.
     pub fn source(&self) -> String {
         format!("[sources.db]\ntype = 'iotdb_wal'\nhome = '{}'\n", self.home.display())
+    }
+
+    /// The body of a sink's table.
+    pub fn sink(&self) -> String {
+        Self::sink_at(self.rest_port)
+    }
+
+    pub fn sink_at(port: u16) -> String {
+        format!(
+            "type = 'iotdb'\nendpoint = 'http://127.0.0.1:{port}'\nusername = 'root'\npassword = 'root'\n"
+        )
+    }
+
+    /// Each column by its name, with the times as `Time`.
+    pub fn query(&self, sql: &str) -> Value {
+        let reply = self.try_post("v2/query", &json!({ "sql": sql })).unwrap();
+        let list = |key: &str| reply[key].as_array().cloned().unwrap_or_default();
+        let names = list("expressions").into_iter().chain(list("column_names"));
+        let columns = names.map(|name| name.as_str().unwrap().to_owned()).zip(list("values"));
+        columns
+            .chain(reply["timestamps"].is_array().then(|| ("Time".into(), reply["timestamps"].clone())))
+            .collect()
     }
 
     fn try_post(&self, route: &str, body: &Value) -> Result<Value, ureq::Error> {

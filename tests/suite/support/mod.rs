@@ -1,5 +1,6 @@
 //! The real binary, real servers, and what stands between them. Everything stops when it is dropped.
 
+mod alertmanager;
 mod certificates;
 mod gate;
 mod iotdb;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+pub use alertmanager::Alertmanager;
 pub use certificates::Certificates;
 pub use gate::{Gate, Valve};
 pub use iotdb::{DataNode, Iotdb};

@@ -60,6 +60,17 @@ impl Receiver {
         (receiver, ledger)
     }
 
+    /// Keeps the objects of messages that are not in the fixed template.
+    pub fn of_any_json() -> (Self, Arc<Mutex<Vec<serde_json::Value>>>) {
+        let (receiver, objects) = (Self::unrecorded(), Arc::new(Mutex::new(Vec::new())));
+        let shared = objects.clone();
+        receiver.answer(move |request| {
+            shared.lock().extend(serde_json::from_slice::<Vec<serde_json::Value>>(&request.body).unwrap());
+            "200"
+        });
+        (receiver, objects)
+    }
+
     pub fn answering(status: &'static str) -> Self {
         let receiver = Self::start();
         receiver.answer(move |_| status);

@@ -54,6 +54,11 @@ impl Sidecar {
         std::fs::write(self.path("afterwrite.toml"), format!("{general}\n{config}")).unwrap();
     }
 
+    pub fn add_script(&self, name: &str, text: &str) {
+        std::fs::create_dir_all(self.path("triggers")).unwrap();
+        std::fs::write(self.path("triggers").join(name), text).unwrap();
+    }
+
     pub fn path(&self, path: &str) -> PathBuf {
         self.dir.path().join(path)
     }
