@@ -54,9 +54,16 @@ impl<'a> Batch<'a> {
         self.encoded.len()
     }
 
-    /// The device and measurement names as one key: batches with equal shapes match alike.
+    /// The device and measurement names as one key.
     pub fn shape(&self) -> &'a [u8] {
         self.shape
+    }
+
+    /// The measurement names alone.
+    pub(super) fn encoded_names(&self) -> &'a [u8] {
+        let mut shape = Reader::new(self.shape);
+        let _device = shape.prefixed();
+        shape.rest()
     }
 
     pub fn device(&self) -> &'a str {
@@ -72,8 +79,7 @@ impl<'a> Batch<'a> {
     }
 
     pub fn columns(&self) -> impl Iterator<Item = Column<'a>> + Clone + use<'a> {
-        let mut names = Reader::new(self.shape);
-        let _device = names.prefixed();
+        let mut names = Reader::new(self.encoded_names());
         let mut reader = Reader::new(self.columns);
         let rows = self.rows();
         std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, &mut reader).ok())

@@ -16,7 +16,7 @@ impl Selection {
 
     /// The numbers of the matching columns, ascending.
     pub fn columns(&mut self, batch: &Batch<'_>) -> Arc<[u32]> {
-        self.cache.get(batch, || {
+        self.cache.get(&self.trie, batch, || {
             let mut columns: Vec<u32> =
                 self.trie.matches(batch).into_iter().flat_map(|found| found.columns).collect();
             columns.sort_unstable();

@@ -34,6 +34,19 @@ struct Node {
     ends: Vec<usize>,
 }
 
+impl Node {
+    fn takes_anything_below(&self) -> bool {
+        self.repeats && self.names.is_empty() && self.globs.is_empty() && self.any_depth.is_none()
+    }
+}
+
+/// Room for a walk through a trie, which can be kept to save allocations.
+#[derive(Debug, Default)]
+pub(super) struct Walk {
+    at: Vec<usize>,
+    next: Vec<usize>,
+}
+
 #[expect(clippy::indexing_slicing, reason = "the trie makes every index that it uses")]
 impl PatternTrie {
     pub fn new<'a>(patterns: impl IntoIterator<Item = &'a Pattern>) -> Self {
@@ -72,10 +85,11 @@ impl PatternTrie {
 
     /// The patterns that match any column, the longest first.
     pub fn matches(&self, batch: &Batch<'_>) -> Vec<Match> {
-        let (at_device, mut next) = (self.walk(batch.device()), Vec::new());
+        let (mut walk, mut next) = (Walk::default(), Vec::new());
+        let at_device = self.walk(batch.device(), &mut walk);
         let mut found = BTreeMap::<_, Vec<u32>>::new();
         for (index, column) in (0..).zip(batch.columns()) {
-            self.step(&at_device, column.name(), &mut next);
+            self.step(at_device, column.name(), &mut next);
             for &pattern in next.iter().flat_map(|&node| &self.nodes[node].ends) {
                 found.entry((Reverse(self.depths[pattern]), pattern)).or_default().push(index);
             }
@@ -86,17 +100,22 @@ impl PatternTrie {
     /// The places of the patterns that match one series, the longest first.
     pub fn matches_series(&self, device: &str, measurement: &str) -> Vec<usize> {
         let mut ends = Vec::new();
-        self.step(&self.walk(device), measurement, &mut ends);
+        self.step(self.walk(device, &mut Walk::default()), measurement, &mut ends);
         let mut patterns: Vec<_> = ends.iter().flat_map(|&node| self.nodes[node].ends.clone()).collect();
         patterns.sort_unstable_by_key(|&pattern| (Reverse(self.depths[pattern]), pattern));
         patterns
     }
 
-    fn walk(&self, device: &str) -> Vec<usize> {
-        let (mut at, mut next) = (vec![0], Vec::new());
+    /// The trie's nodes that a device leads to.
+    pub(super) fn walk<'a>(&self, device: &str, Walk { at, next }: &'a mut Walk) -> &'a [usize] {
+        at.clear();
+        at.push(0);
         for node in path::split(device).skip(1) {
-            self.step(&at, node, &mut next);
-            std::mem::swap(&mut at, &mut next);
+            self.step(at, node, next);
+            std::mem::swap(at, next);
+            if at.iter().all(|index| self.nodes[*index].takes_anything_below()) {
+                break;
+            }
         }
         at
     }

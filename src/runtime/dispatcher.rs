@@ -20,7 +20,6 @@ pub struct Resumed {
 
 /// What follows from a batch's device and names.
 struct Matches {
-    device_hash: u32,
     of_spans: Vec<Match>,
     all_columns: Box<[u32]>,
 }
@@ -103,13 +102,11 @@ impl Dispatcher {
     fn dispatch(&mut self, cohort: CohortId, frame: &Frame, first_batch: u32, now: Instant) {
         let Some(addressees) = self.addressees(frame) else { return };
         for (at, batch) in placed_batches(frame, first_batch) {
-            let matches = self.matches(&batch);
+            let (matches, device_hash) = (self.matches(&batch), device_hash(batch.device()));
             for (route, columns) in takers(&self.spans, &matches, frame, &addressees) {
-                let lane = self.lane_of(route, matches.device_hash);
+                let lane = self.lane_of(route, device_hash);
                 let start = self.cohorts.start_in(cohort, lane, at);
-                let Some(from) =
-                    start.and_then(|start| self.unsettled(route, matches.device_hash, start, at))
-                else {
+                let Some(from) = start.and_then(|start| self.unsettled(route, device_hash, start, at)) else {
                     continue;
                 };
                 self.template.style = self.routes[route].route.style_for(frame);
@@ -141,13 +138,9 @@ impl Dispatcher {
     }
 
     fn matches(&mut self, batch: &Batch<'_>) -> Arc<Matches> {
-        self.cache.get(batch, || {
+        self.cache.get(&self.trie, batch, || {
             let all_columns = (0..).take(batch.columns().count()).collect();
-            Arc::new(Matches {
-                device_hash: device_hash(batch.device()),
-                of_spans: self.trie.matches(batch),
-                all_columns,
-            })
+            Arc::new(Matches { of_spans: self.trie.matches(batch), all_columns })
         })
     }
 
@@ -196,10 +189,10 @@ impl Dispatcher {
     fn count_unread(&mut self, frame: &Frame, positions: &[Position], unread: &mut [usize]) {
         let Some(addressees) = self.addressees(frame) else { return };
         for (at, batch) in placed_batches(frame, 0) {
-            let matches = self.matches(&batch);
+            let (matches, device_hash) = (self.matches(&batch), device_hash(batch.device()));
             for (route, columns) in takers(&self.spans, &matches, frame, &addressees) {
-                let lane = self.lane_of(route, matches.device_hash);
-                if let Some(from) = self.unsettled(route, matches.device_hash, positions[lane].max(at), at) {
+                let lane = self.lane_of(route, device_hash);
+                if let Some(from) = self.unsettled(route, device_hash, positions[lane].max(at), at) {
                     unread[lane] += batch.points_from(columns, from.cell);
                 }
             }

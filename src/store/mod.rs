@@ -17,7 +17,7 @@ use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefi
 
 pub use dead_letters::{DeadLetter, DeadLetters, Origin};
 pub use progress::{Position, Progress, RouteName, Selector, Span};
-pub use stages::{SavedStage, StageChange, StateRow};
+pub use stages::{SavedStage, StageChange, StateRows};
 
 /// A panic on this thread is turned into an error.
 pub const VERIFYING_THREAD: &str = "verify-store";

@@ -13,8 +13,27 @@ const CURSORS: TableDefinition<&str, u64> = TableDefinition::new("stage_cursors"
 /// From stage, trigger and key to a row of state.
 const STATE: TableDefinition<(&str, &str, &str), &[u8]> = TableDefinition::new("stage_state");
 
-/// A key of a trigger's state, and its value or `None` if it was removed.
-pub type StateRow = (String, Option<Vec<u8>>);
+/// A trigger, a key of its state, and the value or `None` if it was removed.
+pub type StateRow<'a> = (&'a str, &'a str, Option<&'a [u8]>);
+
+/// Packed, since a checkpoint can hold a row for every series.
+#[derive(Debug, Default)]
+pub struct StateRows(Vec<u8>);
+
+impl StateRows {
+    pub fn push(&mut self, row: StateRow<'_>) {
+        let _infallible = postcard::to_io(&row, &mut self.0);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = StateRow<'_>> {
+        let mut rest = self.0.as_slice();
+        std::iter::from_fn(move || {
+            let (row, after) = postcard::take_from_bytes(rest).ok()?;
+            rest = after;
+            Some(row)
+        })
+    }
+}
 
 pub struct SavedStage {
     pub definitions: String,
@@ -30,8 +49,7 @@ pub struct StageChange {
     pub forgets: bool,
     pub definitions: Option<String>,
     pub cursor: Option<u64>,
-    /// Each with its trigger.
-    pub rows: Vec<(String, StateRow)>,
+    pub rows: StateRows,
 }
 
 impl Store {
@@ -87,10 +105,10 @@ fn apply(transaction: &WriteTransaction, change: &StageChange) -> anyhow::Result
     if let Some(cursor) = change.cursor {
         cursors.insert(stage, cursor)?;
     }
-    for (trigger, (key, value)) in &change.rows {
-        let key = (stage, trigger.as_str(), key.as_str());
+    for (trigger, key, value) in change.rows.iter() {
+        let key = (stage, trigger, key);
         match value {
-            Some(value) => state.insert(key, value.as_slice())?,
+            Some(value) => state.insert(key, value)?,
             None => state.remove(key)?,
         };
     }

@@ -1,7 +1,7 @@
 //! A trigger's `with` attributes, and their overrides by path.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use crate::model::{Pattern, PatternTrie, Value};
 
@@ -31,7 +31,7 @@ impl Attribute {
 pub struct Attributes {
     /// Values are listed in this order.
     pub names: Vec<String>,
-    defaults: Arc<[Attribute]>,
+    defaults: Vec<Attribute>,
     overrides: Vec<Texts>,
     trie: PatternTrie,
 }
@@ -56,15 +56,12 @@ impl Attributes {
     }
 
     /// For each attribute, the longest path that sets it wins.
-    pub fn of(&self, device: &str, measurement: &str) -> Arc<[Attribute]> {
-        let matching = if self.overrides.is_empty() {
-            Vec::new()
-        } else {
-            self.trie.matches_series(device, measurement)
-        };
-        if matching.is_empty() {
-            return self.defaults.clone();
+    #[inline]
+    pub fn of(&self, device: &str, measurement: &str) -> Cow<'_, [Attribute]> {
+        if self.overrides.is_empty() {
+            return self.defaults().into();
         }
+        let matching = self.trie.matches_series(device, measurement);
         let overridden =
             |name: &String| matching.iter().find_map(|number| self.overrides.get(*number)?.get(name));
         let pairs = self.names.iter().zip(self.defaults.iter());

@@ -37,7 +37,6 @@ pub use window::WindowSettings;
 
 use crate::metrics::TriggerMetrics;
 use crate::model::{Micros, Precision};
-use crate::store::StateRow;
 
 /// How a batch came.
 #[derive(Debug, Clone, Copy, Default)]
@@ -56,3 +55,6 @@ pub struct Surroundings {
     /// Cuts scripts short. The stage's state must not be saved after that.
     pub abort: CancellationToken,
 }
+
+/// Takes a key of a trigger's state, and its value or `None` if it was removed.
+type Changed<'a> = &'a mut dyn FnMut(&str, Option<&[u8]>);

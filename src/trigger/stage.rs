@@ -3,9 +3,10 @@
 use super::output::Emitter;
 use super::rules::{Program, Rules};
 use super::script::Script;
-use super::{Arrival, Definition, Outlet, StageDefinition, StateRow, Surroundings};
+use super::{Arrival, Definition, Outlet, StageDefinition, Surroundings};
 use crate::metrics::TriggerMetrics;
 use crate::model::{Audience, Batch, Batches, Heard, Micros, Precision, Selection, Tick};
+use crate::store::StateRows;
 
 const SPILL_LEN: usize = 256 << 10;
 
@@ -176,11 +177,11 @@ impl Stage {
         self.passed.iter_mut().for_each(|passed| passed.flush(outlet));
     }
 
-    /// The rows that have changed since this was last asked, each with its trigger.
-    pub fn take_changes(&mut self) -> Vec<(String, StateRow)> {
-        let mut rows = Vec::new();
+    /// The rows that have changed since this was last asked.
+    pub fn take_changes(&mut self) -> StateRows {
+        let mut rows = StateRows::default();
         for (link, trigger) in self.links.iter_mut().zip(self.definition.triggers()) {
-            either!(&mut link.logic, inner => inner.take_changes(&mut |row| rows.push((trigger.name.clone(), row))));
+            either!(&mut link.logic, inner => inner.take_changes(&mut |key, value| rows.push((&trigger.name, key, value))));
         }
         rows
     }
@@ -211,8 +212,8 @@ impl Stage {
             either!(logic, inner => inner.mark_all_changed());
         });
         let Some(next) = &mut next else { return Ok(()) };
-        for (trigger, (key, bytes)) in self.take_changes() {
-            bytes.map_or(Ok(()), |bytes| next.restore(&trigger, &key, &bytes))?;
+        for (trigger, key, bytes) in self.take_changes().iter() {
+            bytes.map_or(Ok(()), |bytes| next.restore(trigger, key, bytes))?;
         }
         next.links.iter_mut().for_each(|link| either!(&mut link.logic, inner => inner.mark_all_changed()));
         Ok(())

@@ -28,23 +28,13 @@ pub enum Statistic {
     Percentile(f64),
 }
 
-impl Statistic {
-    /// Refuses a value before any total has taken the point.
-    #[inline]
-    pub fn check(self, value: &Value<'_>) -> Result<(), Mismatch> {
-        match self {
-            Self::Sum | Self::Mean | Self::Deviation | Self::Percentile(_) => Number::of(value).map(drop),
-            Self::Count | Self::Min | Self::Max | Self::First | Self::Last => Ok(()),
-        }
-    }
-}
-
 /// One aggregate over some points.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 enum Total {
     Empty,
     Count(u64),
-    Sum { count: u64, sum: Number, untyped: bool },
+    WholeSum { count: u64, sum: i128, untyped: bool },
+    RealSum { count: u64, sum: f64 },
     Spread { count: u64, mean: f64, squares: f64 },
     One(Value<'static>),
 }
@@ -55,23 +45,56 @@ impl Total {
         let number = || Number::of(value).unwrap_or(Number::Real(f64::NAN));
         match statistic {
             Statistic::Count | Statistic::Percentile(_) => Self::Count(1),
-            Statistic::Sum | Statistic::Mean => {
-                Self::Sum { count: 1, sum: number(), untyped: matches!(value, Value::Whole(_)) }
-            }
+            Statistic::Sum | Statistic::Mean => Self::of_sum(1, number(), matches!(value, Value::Whole(_))),
             Statistic::Deviation => Self::Spread { count: 1, mean: number().real(), squares: 0.0 },
             Statistic::Min | Statistic::Max | Statistic::First | Statistic::Last => Self::One(value.owned()),
         }
     }
 
-    /// Adds the total of the points that follow.
+    fn of_sum(count: u64, sum: Number, untyped: bool) -> Self {
+        match sum {
+            Number::Whole(sum) => Self::WholeSum { count, sum, untyped },
+            Number::Real(sum) => Self::RealSum { count, sum },
+        }
+    }
+
+    fn sum(&self) -> Option<(u64, Number, bool)> {
+        match *self {
+            Self::WholeSum { count, sum, untyped } => Some((count, Number::Whole(sum), untyped)),
+            Self::RealSum { count, sum } => Some((count, Number::Real(sum), false)),
+            _ => None,
+        }
+    }
+
+    /// The common cases need no total of their own for the point.
     #[inline]
+    fn add(&mut self, statistic: Statistic, value: &Value<'_>) {
+        match (&mut *self, value) {
+            (Self::Count(count), _) => *count += 1,
+            (Self::RealSum { count, sum }, Value::Double(number)) => {
+                (*count, *sum) = (*count + 1, *sum + number)
+            }
+            (Self::Spread { count, mean, squares }, Value::Double(number)) => {
+                let distance = number - *mean;
+                *count += 1;
+                *mean += distance / *count as f64;
+                *squares += distance * (number - *mean);
+            }
+            (Self::One(held), _) if !replaces(statistic, value, held) => {}
+            (Self::Empty | Self::One(_), _) => *self = Self::of(statistic, value),
+            _ => self.merge(statistic, &Self::of(statistic, value)),
+        }
+    }
+
+    /// Adds the total of the points that follow.
     fn merge(&mut self, statistic: Statistic, later: &Self) {
+        if let (Some((count, sum, untyped)), Some((more, other, also))) = (self.sum(), later.sum()) {
+            *self =
+                Self::of_sum(count + more, sum.apply(Arithmetic::Add, other).unwrap_or(sum), untyped || also);
+            return;
+        }
         match (&mut *self, later) {
             (Self::Count(count), Self::Count(more)) => *count += more,
-            (Self::Sum { count, sum, untyped }, Self::Sum { count: more, sum: other, untyped: also }) => {
-                *sum = sum.apply(Arithmetic::Add, *other).unwrap_or(*sum);
-                (*count, *untyped) = (*count + more, *untyped || *also);
-            }
             (
                 Self::Spread { count, mean, squares },
                 Self::Spread { count: more, mean: other, squares: theirs },
@@ -84,10 +107,6 @@ impl Total {
             (Self::Empty, _) => self.clone_from(later),
             _ => {}
         }
-    }
-
-    fn text_len(&self) -> usize {
-        if let Self::One(value) = self { value.heap_len() } else { 0 }
     }
 }
 
@@ -131,14 +150,13 @@ impl Summary {
             match (*statistic, self.total(place, *statistic)) {
                 (Statistic::Percentile(rank), _) => percentile(samples.next()?, rank).map(Value::Double),
                 (Statistic::Count, Total::Empty) => Some(Value::Int64(0)),
-                (_, Total::Empty) => None,
                 (_, Total::Count(count)) => Some(Value::Int64(count as i64)),
-                (Statistic::Sum, Total::Sum { sum, untyped, .. }) => Some(sum.into_value(untyped)),
-                (_, Total::Sum { count, sum, .. }) => Some(Value::Double(sum.real() / count as f64)),
                 (_, Total::Spread { count, squares, .. }) => {
                     (count > 1).then(|| Value::Double((squares / (count - 1) as f64).sqrt()))
                 }
                 (_, Total::One(value)) => Some(value),
+                (Statistic::Sum, total) => total.sum().map(|(_, sum, untyped)| sum.into_value(untyped)),
+                (_, total) => total.sum().map(|(count, sum, _)| Value::Double(sum.real() / count as f64)),
             }
         }))
     }
@@ -162,12 +180,45 @@ impl Summary {
     }
 }
 
+/// What a point gives each aggregate.
+#[derive(Clone, Copy)]
+pub enum Arguments<'a> {
+    Same(&'a Value<'a>),
+    Each(&'a [Option<Value<'a>>]),
+}
+
+impl<'a> Arguments<'a> {
+    /// Refuses them before any total has taken the point.
+    #[inline]
+    pub fn check(self, aggregates: &[Aggregate]) -> Result<Self, Mismatch> {
+        use Statistic::{Deviation, Mean, Percentile, Sum};
+        for (place, aggregate) in aggregates.iter().enumerate() {
+            match (aggregate.statistic, self.get(place)) {
+                (_, Some(Value::Double(_))) => {}
+                (Sum | Mean | Deviation | Percentile(_), Some(value)) => Number::of(value).map(drop)?,
+                _ => {}
+            }
+        }
+        Ok(self)
+    }
+
+    #[inline]
+    fn get(self, place: usize) -> Option<&'a Value<'a>> {
+        match self {
+            Self::Same(value) => Some(value),
+            Self::Each(values) => values.get(place)?.as_ref(),
+        }
+    }
+}
+
 impl Contents for Summary {
     type Kind = [Aggregate];
-    /// Each aggregate's argument.
-    type Point<'a> = &'a [Option<Value<'a>>];
+    type Point<'a> = Arguments<'a>;
 
-    fn begin_slice(&mut self, aggregates: &[Aggregate]) {
+    fn begin_slice(&mut self, aggregates: &[Aggregate], room: usize) {
+        if self.slices.is_empty() {
+            self.slices.reserve_exact(room * aggregates.len());
+        }
         self.slices.extend(aggregates.iter().map(|_| Total::Empty));
     }
 
@@ -183,17 +234,18 @@ impl Contents for Summary {
         }
         let mut newest_slice = self.slices.range_mut(self.slices.len().saturating_sub(aggregates.len())..);
         let mut samples = self.samples.iter_mut();
-        for ((Aggregate { statistic, .. }, argument), recent) in
-            aggregates.iter().zip(arguments).zip(&mut self.recent)
+        for (place, (Aggregate { statistic, .. }, recent)) in
+            aggregates.iter().zip(&mut self.recent).enumerate()
         {
             let of_slice = newest_slice.next();
             let samples = matches!(statistic, Statistic::Percentile(_)).then(|| samples.next()).flatten();
-            let Some(value) = argument else { continue };
-            let total = Total::of(*statistic, value);
-            self.longest_text = self.longest_text.max(total.text_len());
-            recent.merge(*statistic, &total);
+            let Some(value) = arguments.get(place) else { continue };
+            recent.add(*statistic, value);
             if let Some(of_slice) = of_slice {
-                of_slice.merge(*statistic, &total);
+                of_slice.add(*statistic, value);
+            }
+            if let Total::One(_) = recent {
+                self.longest_text = self.longest_text.max(value.heap_len());
             }
             if let Some(samples) = samples {
                 samples.push_back(Number::of(value).map_or(f64::NAN, Number::real));

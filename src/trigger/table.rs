@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::output::Emitter;
-use super::{StateLimits, StateRow};
+use super::{Changed, StateLimits};
 use crate::model::{Heard, Micros, micros};
 
 /// For a row's places in the index and the heaps, and the allocator's share.
@@ -177,13 +177,16 @@ impl<E: Entry> Table<E> {
         Ok(place)
     }
 
-    pub fn take_changes(&mut self, mut changed: impl FnMut(StateRow)) {
-        for key in std::mem::take(&mut self.changed) {
+    pub fn take_changes(&mut self, changed: Changed<'_>) {
+        let mut keys = Vec::from_iter(std::mem::take(&mut self.changed));
+        // In order, the store writes each of its pages once.
+        keys.sort_unstable();
+        for key in keys {
             let bytes = self.find(&key).and_then(|place| self.slot(place)).and_then(|slot| {
                 slot.changed = false;
                 postcard::to_stdvec(&slot.row).ok()
             });
-            changed((key.to_string(), bytes));
+            changed(&key, bytes.as_deref());
         }
     }
 

@@ -16,6 +16,7 @@ use crate::setting::{Count, Invalid, Period};
 const MAX_SIZE: usize = 1_000_000_000;
 /// How many windows one point can be in.
 const MAX_OVERLAP: i128 = 1_000_000;
+const MAX_FIRST_ROOM: usize = 12;
 
 /// As a user writes it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +80,11 @@ impl Windowing {
         Self { idle: None, ..self }
     }
 
+    /// The slices to make room for at once, since room that doubles would waste much of a small state.
+    fn first_room(&self) -> usize {
+        (1..MAX_FIRST_ROOM).take_while(|slices| *slices as i128 * self.step < self.length).count() + 1
+    }
+
     /// The start of the first window that ends after `position`, on the grid through `start`.
     fn first_open(&self, start: i128, position: i128) -> i128 {
         start + ((position - self.length - start).div_euclid(self.step) + 1) * self.step
@@ -90,8 +96,8 @@ pub trait Contents {
     type Kind: ?Sized;
     type Point<'a>;
 
-    /// Called only where windows overlap.
-    fn begin_slice(&mut self, kind: &Self::Kind);
+    /// Called only where windows overlap. The first slice asks for `room` for those that will follow.
+    fn begin_slice(&mut self, kind: &Self::Kind, room: usize);
     fn add(&mut self, kind: &Self::Kind, point: Self::Point<'_>);
     /// Called only while another slice remains.
     fn drop_oldest_slice(&mut self, kind: &Self::Kind);
@@ -99,6 +105,7 @@ pub trait Contents {
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[repr(Rust, packed(8))]
 struct Slice {
     /// Of its first point.
     position: i128,
@@ -153,11 +160,14 @@ impl<C: Contents> Window<C> {
             return;
         }
         if self.slices.is_empty() || position >= self.slice_end {
-            self.slices.reserve_exact(self.slices.is_empty().into());
+            let room = if self.slices.is_empty() { windowing.first_room() } else { 1 };
+            if self.slices.is_empty() {
+                self.slices.reserve_exact(room);
+            }
             self.slices.push_back(Slice { position, timestamp });
             self.slice_end = position + windowing.step - (position - start) % windowing.step;
             if windowing.step < windowing.length {
-                self.contents.begin_slice(kind);
+                self.contents.begin_slice(kind, room);
             }
         }
         self.contents.add(kind, point);

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::history::History;
 use crate::journal::{Found, Frame, JournalReader};
 use crate::metrics::{Metrics, StageMetrics};
-use crate::model::{Audience, Batch, Match, PatternTrie, batches};
+use crate::model::{Audience, Batch, Match, PatternTrie, ShapeCache, batches};
 use crate::trigger::StageDefinition;
 
 /// One generation of one stage.
@@ -83,8 +84,8 @@ impl Cursor {
         Ok(found)
     }
 
-    pub(super) fn matches(&self, batch: &Batch<'_>) -> Vec<Match> {
-        self.trie.matches(batch)
+    pub(super) fn matches(&self, batch: &Batch<'_>, cache: &mut ShapeCache<[Match]>) -> Arc<[Match]> {
+        cache.get(&self.trie, batch, || self.trie.matches(batch).into())
     }
 
     /// The seat that takes a match in this frame.
@@ -114,7 +115,7 @@ impl Cursor {
     /// Returns the frame's end.
     fn count_dropped(&self, frame: &Frame) -> u64 {
         for batch in batches(frame.batch_bytes()) {
-            for found in self.matches(&batch) {
+            for found in self.trie.matches(&batch) {
                 if let Some(metrics) = self.seat_for(&found, frame).and_then(|seat| self.metrics.get(seat)) {
                     metrics.dropped_journal_full.inc_by(batch.points_from(&found.columns, 0) as u64);
                 }
@@ -123,10 +124,10 @@ impl Cursor {
         frame.end()
     }
 
-    /// Sets the gauges, and returns the lag.
+    /// Sets the gauges, and returns the bytes that the journal must keep for it.
     pub fn measure(&self, head: u64) -> u64 {
         let lag = head.saturating_sub(self.next());
         self.metrics.iter().for_each(|metrics| metrics.lag.set(lag as i64));
-        lag
+        head.saturating_sub(self.saved())
     }
 }

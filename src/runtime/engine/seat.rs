@@ -136,8 +136,7 @@ impl Seat {
             return None;
         }
         self.has_switched = false;
-        let mut rows = self.stage().map(Stage::take_changes).unwrap_or_default();
-        rows.sort_unstable_by(|(a, (x, _)), (b, (y, _))| (a, x).cmp(&(b, y)));
+        let rows = self.stage().map(Stage::take_changes).unwrap_or_default();
         let definitions = (has_switched && !is_over).then(|| self.history.to_json()).flatten();
         Some(StageChange {
             stage,

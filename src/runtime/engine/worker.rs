@@ -144,7 +144,7 @@ impl Worker {
             }
             Audience::Triggers | Audience::BeforeTriggers => {
                 for batch in batches(frame.batch_bytes()) {
-                    let matches = cache.get(&batch, || cursor.matches(&batch).into());
+                    let matches = cursor.matches(&batch, cache);
                     for number in matches.iter().filter_map(|found| cursor.seat_for(found, frame)) {
                         let Some(seat) = seats.get_mut(number) else { continue };
                         seat.read(frame, outlet, |stage, outlet| stage.take(&batch, arrival, outlet));

@@ -54,6 +54,8 @@ pub struct Needs {
     /// The measurements that `row.` names, in canonical form.
     pub columns: Vec<String>,
     pub aggregates: Vec<Aggregate>,
+    /// Some aggregate is of more than `value` itself.
+    pub computed_arguments: bool,
 }
 
 pub struct Compiler<'a> {
@@ -255,6 +257,7 @@ impl<'a> Compiler<'a> {
             (_, [argument]) => (statistic, argument.clone()),
             _ => return Err(SqlError::new(at, format!("{name} takes 1 argument"))),
         };
+        self.needs.computed_arguments |= argument != Node::Variable(Variable::Value);
         let aggregate = Aggregate { statistic, argument: Expression(argument) };
         let place = place(&mut self.needs.aggregates, aggregate);
         self.first_aggregate.get_or_insert(place);

@@ -7,16 +7,13 @@ mod program;
 mod series;
 mod step;
 
-use std::sync::Arc;
-
 pub use program::Program;
 
 use super::alert::Per;
-use super::attributes::Attribute;
 use super::expression::{Reading, Scope};
 use super::output::Emitter;
 use super::table::{Place, Table};
-use super::{Arrival, Definition, Outlet, StateRow};
+use super::{Arrival, Changed, Definition, Outlet};
 use crate::model::{Batch, Column, Heard, Micros, Point};
 use program::{Alarm, Cause, WATCHED, covers, subject_of};
 use series::{AlertState, Series};
@@ -32,8 +29,13 @@ pub struct Rules {
 /// One of a batch's columns that is looked at.
 struct Input<'a> {
     column: Column<'a>,
-    /// `None` where a BEFORE trigger's path does not match it.
-    attributes: Option<Arc<[Attribute]>>,
+    origin: Origin<'a>,
+    /// False where a BEFORE trigger's path does not match it.
+    is_chosen: bool,
+    /// Of its series in the table.
+    place: Option<Place>,
+    /// The last row that `where` kept.
+    last_kept: Option<usize>,
 }
 
 impl Rules {
@@ -44,26 +46,20 @@ impl Rules {
     pub fn take(&mut self, batch: &Batch<'_>, chosen: &[u32], arrival: Arrival, outlet: &mut dyn Outlet) {
         let Self { program, table, emitter, key } = self;
         let (device, has_state) = (batch.device(), program.needs_order() || program.needs.earlier_points);
-        let inputs = batch
-            .flagged_columns(chosen)
-            .filter(|(column, is_chosen)| (*is_chosen || emitter.onward.is_some()) && column.points() > 0);
-        let inputs: Vec<_> = inputs
-            .map(|(column, is_chosen)| Input {
-                attributes: is_chosen.then(|| program.attributes.of(device, column.name())),
-                column,
-            })
-            .collect();
         let mut touch = |table: &mut Table<Series>, kind: &str, measurement: &str| {
             key.clear();
-            key.extend([kind, device, ".", measurement]);
+            for part in [kind, device, ".", measurement] {
+                key.push_str(part);
+            }
             table.touch(key, arrival.clock)
         };
-        // With the series' place in the table, and the last row that `where` kept.
-        let mut origins: Vec<(Origin<'_>, Option<Place>, Option<usize>)> = Vec::with_capacity(inputs.len());
-        for Input { column, attributes } in &inputs {
-            let origin = Origin::new(device, column.name(), attributes.as_deref().unwrap_or_default());
-            let place = (has_state && attributes.is_some()).then(|| touch(table, "", origin.measurement));
-            origins.push((origin, place, None));
+        let mut inputs = Vec::with_capacity(chosen.len());
+        for (column, is_chosen) in batch.flagged_columns(chosen) {
+            if (is_chosen || emitter.onward.is_some()) && column.points() > 0 {
+                let origin = Origin::new(device, column.name(), program);
+                let place = (has_state && is_chosen).then(|| touch(table, "", origin.measurement));
+                inputs.push(Input { column, origin, is_chosen, place, last_kept: None });
+            }
         }
         let siblings: Vec<_> = program
             .needs
@@ -74,9 +70,9 @@ impl Rules {
 
         let mut step = Step { program, emitter, outlet, arrival };
         for (row, timestamp) in batch.times().enumerate() {
-            for (input, (origin, place, last_kept)) in inputs.iter().zip(&mut origins) {
-                let Some(value) = input.column.get(row) else { continue };
-                if input.attributes.is_none() {
+            for Input { column, origin, is_chosen, place, last_kept } in &mut inputs {
+                let Some(value) = column.get(row) else { continue };
+                if !*is_chosen {
                     step.emitter.pass_on(
                         &Point { device, measurement: origin.measurement, timestamp, value },
                         arrival.precision,
@@ -95,12 +91,12 @@ impl Rules {
                 }
             }
         }
-        for (input, (origin, place, last_kept)) in inputs.iter().zip(&origins) {
+        for Input { column, origin, place, last_kept, .. } in &inputs {
             place.iter().for_each(|place| table.settle(*place));
             if let (Some(Alarm { cause: Cause::Silence { after, per, .. }, .. }), Some(row)) =
                 (&program.alarm, *last_kept)
             {
-                let last = batch.times().nth(row).zip(input.column.get(row));
+                let last = batch.times().nth(row).zip(column.get(row));
                 let place = touch(table, WATCHED, if *per == Per::Device { "" } else { origin.measurement });
                 if let Some((_, series)) = table.get(place) {
                     step.heard_from(
@@ -120,10 +116,9 @@ impl Rules {
         while let Some((place, quiet)) = table.pop_due(heard) {
             let Some((key, series)) = table.get(place) else { continue };
             let (device, measurement) = subject_of(key);
-            let attributes = program.attributes.of(device, measurement);
             let arrival = Arrival { clock: heard.until, precision: series.precision };
             Step { program, emitter, outlet, arrival }.quiet(
-                &Origin::new(device, measurement, &attributes),
+                &Origin::new(device, measurement, program),
                 series,
                 quiet,
             );
@@ -148,7 +143,7 @@ impl Rules {
         Ok(())
     }
 
-    pub fn take_changes(&mut self, changed: &mut dyn FnMut(StateRow)) {
+    pub fn take_changes(&mut self, changed: Changed<'_>) {
         self.table.take_changes(changed);
     }
 

@@ -1,9 +1,9 @@
 //! The way of one point through the rules: `where`, `window`, `having`, `select`, then `alert` or `into`.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::time::Duration;
 
-use smallvec::SmallVec;
 use tracing::warn;
 
 use super::program::{Alarm, Cause, Program};
@@ -14,7 +14,7 @@ use crate::trigger::alert::{Firing, Subject};
 use crate::trigger::attributes::Attribute;
 use crate::trigger::expression::{Expression, Mismatch, Reading, Scope};
 use crate::trigger::output::Emitter;
-use crate::trigger::summary::Summary;
+use crate::trigger::summary::{Arguments, Summary};
 use crate::trigger::window::disorder;
 use crate::trigger::{Arrival, Outlet};
 
@@ -26,7 +26,7 @@ type AlertSlot = Option<Box<AlertState>>;
 pub struct Origin<'a> {
     pub device: &'a str,
     pub measurement: &'a str,
-    pub attributes: &'a [Attribute],
+    attributes: Cow<'a, [Attribute]>,
     /// What `into` makes of it, once that was needed.
     renamed: OnceCell<(String, String)>,
 }
@@ -83,7 +83,16 @@ impl Step<'_> {
             _ if !is_kept => {}
             None => self.result(origin, scope, &mut series.alert)?,
             Some(windowing) => {
-                let arguments = arguments(program, scope)?;
+                let each;
+                let arguments = match scope.value.filter(|_| !program.needs.computed_arguments) {
+                    Some(value) => Arguments::Same(value),
+                    None => {
+                        each = computed_arguments(program, scope)?;
+                        Arguments::Each(&each)
+                    }
+                };
+                let arguments =
+                    arguments.check(&program.needs.aggregates).map_err(|mismatch| ("window", mismatch))?;
                 let mut closed =
                     |summary: &Summary, first: i64| self.window(origin, summary, first, &mut series.alert);
                 let window = series.window.get_or_insert_default();
@@ -91,7 +100,7 @@ impl Step<'_> {
                     windowing,
                     &program.needs.aggregates,
                     (scope.timestamp, nanos),
-                    &arguments,
+                    arguments,
                     &mut closed,
                 );
                 series.idle = windowing.idle;
@@ -236,7 +245,7 @@ impl Step<'_> {
             timestamp: last.as_ref().map(|last| last.timestamp),
             value: last.as_ref().map(|last| &last.value),
             attribute_names: &self.program.attributes.names,
-            attributes: origin.attributes,
+            attributes: &origin.attributes,
         };
         let (labels, (device, measurement)) =
             (alarm.wording.labels(&self.emitter.trigger, &subject), origin.destination(self.program));
@@ -274,8 +283,14 @@ impl Step<'_> {
 }
 
 impl<'a> Origin<'a> {
-    pub fn new(device: &'a str, measurement: &'a str, attributes: &'a [Attribute]) -> Self {
-        Self { device, measurement, attributes, renamed: OnceCell::new() }
+    #[inline]
+    pub fn new(device: &'a str, measurement: &'a str, program: &'a Program) -> Self {
+        Self {
+            device,
+            measurement,
+            attributes: program.attributes.of(device, measurement),
+            renamed: OnceCell::new(),
+        }
     }
 
     #[inline]
@@ -283,7 +298,7 @@ impl<'a> Origin<'a> {
         Scope {
             device: self.device,
             measurement: self.measurement,
-            attributes: self.attributes,
+            attributes: &self.attributes,
             ..Scope::default()
         }
     }
@@ -302,16 +317,7 @@ fn holds(key: &'static str, condition: &Option<Expression>, scope: &Scope<'_>) -
     condition.truth(scope).map(|truth| truth == Some(true)).map_err(|mismatch| (key, mismatch))
 }
 
-#[inline]
-fn arguments<'a>(program: &'a Program, scope: &Scope<'a>) -> Result<SmallVec<[Option<Value<'a>>; 4]>, Fault> {
-    let mut arguments = SmallVec::new();
-    for aggregate in &program.needs.aggregates {
-        let value = aggregate.argument.value(scope).map_err(|mismatch| ("window", mismatch))?;
-        value
-            .iter()
-            .try_for_each(|value| aggregate.statistic.check(value))
-            .map_err(|mismatch| ("window", mismatch))?;
-        arguments.push(value);
-    }
-    Ok(arguments)
+fn computed_arguments<'a>(program: &'a Program, scope: &Scope<'a>) -> Result<Vec<Option<Value<'a>>>, Fault> {
+    let values = program.needs.aggregates.iter().map(|aggregate| aggregate.argument.value(scope));
+    values.collect::<Result<_, _>>().map_err(|mismatch| ("window", mismatch))
 }

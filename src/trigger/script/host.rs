@@ -150,7 +150,7 @@ impl Host {
         wording.check().map_err(|invalid| invalid.to_string())?;
         only.iter().try_for_each(|name| self.recipient(name).map(drop))?;
         let OwnedPoint { device, measurement, timestamp, value } = point;
-        let attributes = self.attributes.of(device, measurement);
+        let attributes = self.attributes.of(device, measurement).into_owned();
         let subject = Subject {
             device,
             measurement,

@@ -52,7 +52,7 @@ impl Contents for Readings {
     type Kind = ();
     type Point<'a> = (i64, Value<'static>);
 
-    fn begin_slice(&mut self, (): &()) {
+    fn begin_slice(&mut self, (): &(), _: usize) {
         self.slice_lens.push_back(0);
     }
 

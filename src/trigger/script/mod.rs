@@ -17,7 +17,7 @@ use tracing::error;
 use super::expression::Reading;
 use super::output::Emitter;
 use super::window::Windowing;
-use super::{Arrival, Definition, Outlet, ScriptFile, StateRow, Surroundings};
+use super::{Arrival, Changed, Definition, Outlet, ScriptFile, Surroundings};
 use crate::metrics::Skip;
 use crate::model::{Batch, Heard, Micros, Point, path};
 use host::{Effect, Host, SharedHost};
@@ -217,7 +217,7 @@ impl Script {
         Ok(())
     }
 
-    pub fn take_changes(&mut self, changed: &mut dyn FnMut(StateRow)) {
+    pub fn take_changes(&mut self, changed: Changed<'_>) {
         self.host.borrow_mut().table.take_changes(&mut *changed);
         let touched = self.sandbox.housekeeping(|prelude| {
             prelude.get::<_, Function<'_>>("takeTouched")?.call::<_, Vec<String>>(())
@@ -227,7 +227,7 @@ impl Script {
                 prelude.get::<_, Function<'_>>("save")?.call::<_, Option<String>>((&key,))
             });
             match saved {
-                Ok(saved) => changed((format!("{STATE_PREFIX}{key}"), saved.map(Into::into))),
+                Ok(saved) => changed(&format!("{STATE_PREFIX}{key}"), saved.as_deref().map(str::as_bytes)),
                 Err(reason) => self.complain(&format!("saving state[{key:?}]"), &reason),
             }
         }

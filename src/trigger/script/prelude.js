@@ -180,7 +180,7 @@
     attributes: attributesOf(),
     callbacks,
     takeTouched() {
-      const keys = [...touched];
+      const keys = [...touched].sort();
       touched.clear();
       return keys;
     },

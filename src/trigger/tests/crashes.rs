@@ -119,9 +119,9 @@ fn run(
                 Some(0..2) => continue 'restart,
                 Some(2..8) => {
                     cursor = Some(number + 1);
-                    for (_, (key, bytes)) in stage.take_changes() {
-                        rows.remove(&key);
-                        rows.extend(bytes.map(|bytes| (key, bytes)));
+                    for (_, key, bytes) in stage.take_changes().iter() {
+                        rows.remove(key);
+                        rows.extend(bytes.map(|bytes| (key.into(), bytes.into())));
                     }
                 }
                 _ => {}
@@ -156,7 +156,7 @@ fn a_checkpoint_holds_only_what_changed() {
                 let batches = batches_of(&[(&format!("root.sg.d{device}.s"), 1, Value::Int32(1))]);
                 read(&mut stage, &(START, Frame::Points(batches)), &mut Recorder::default());
             }
-            stage.take_changes().len()
+            stage.take_changes().iter().count()
         };
         assert_eq!([0..1000, 5..7, 0..0].map(&mut changes_after), [1000, 2, 0]);
     }
