@@ -21,7 +21,11 @@ fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str>
 fn assert_valid(config: &str, certificates: &Certificates) {
     let path = certificates.path("example.toml");
     fs::write(&path, config).unwrap();
-    let output = afterwrite().args(["check", "--config", &path]).env("HOOK_TOKEN", "t").output().unwrap();
+    let output = afterwrite()
+        .args(["check", "--config", &path])
+        .envs([("HOOK_TOKEN", "t"), ("IOTDB_PASSWORD", "p")])
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}in:\n{config}", String::from_utf8_lossy(&output.stderr));
 }
 
@@ -44,14 +48,40 @@ fn the_shipped_configuration_is_valid_with_and_without_its_commented_settings() 
     assert_valid(&uncommented.collect::<Vec<_>>().join("\n"), &certificates);
 }
 
+/// Adds the tables that an example takes for granted.
+fn completed(example: &str) -> String {
+    let tables = [
+        ("[sources.", "[sources.db]\ntype = 'iotdb_wal'\ndirs = ['wal']\n".into()),
+        ("[sinks.hook]", "[sinks.hook]\ntype = 'stdout'\n".into()),
+        ("[sinks.pager]", "[sinks.pager]\ntype = 'stdout'\nformat = 'alerts'\n".into()),
+        ("[sinks.local]", format!("[sinks.local]\n{}", DataNode::sink_at(18080))),
+    ];
+    let missing = tables.into_iter().filter(|(start, _)| !example.contains(start));
+    missing.fold(example.into(), |config, (_, table): (_, String)| config + &table)
+}
+
+/// A script names its file in its first line. Cases are for the configuration before them.
 #[test]
-fn every_configuration_in_the_docs_is_valid() {
+fn every_configuration_script_and_case_in_the_docs_is_valid() {
     let pages = listed(&project("docs")).into_iter().chain([project("README.md")]);
-    let pages: Vec<_> = pages.map(|path| fs::read_to_string(path).unwrap()).collect();
-    let (examples, certificates) =
-        (Vec::from_iter(pages.iter().flat_map(|page| blocks(page, "toml"))), Certificates::make());
-    assert!(examples.len() >= 5);
-    examples.iter().for_each(|example| assert_valid(example, &certificates));
+    let (pages, folder) =
+        (Vec::from_iter(pages.map(|path| fs::read_to_string(path).unwrap())), Certificates::make());
+    fs::create_dir(folder.path("triggers")).unwrap();
+    for script in pages.iter().flat_map(|page| blocks(page, "js")) {
+        fs::write(folder.path(script.lines().next().unwrap().trim_start_matches("// ")), script).unwrap();
+    }
+    let examples = Vec::from_iter(pages.iter().flat_map(|page| blocks(page, "toml")));
+    assert!(examples.len() >= 10);
+    for example in examples {
+        if example.starts_with("[[case]]") {
+            fs::write(folder.path("example.test.toml"), example).unwrap();
+            let output =
+                afterwrite().args(["test", "--config", &folder.path("example.toml")]).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+        } else {
+            assert_valid(&completed(example), &folder);
+        }
+    }
 }
 
 #[test]
