@@ -155,7 +155,7 @@ impl<'a> Compiler<'a> {
             },
             Form::Case { subject, branches, otherwise } => {
                 let subject = subject.as_deref().map(&mut boxed).transpose()?;
-                let otherwise = otherwise.as_deref().map_or(Ok(Node::Constant(None).into()), boxed)?;
+                let mut otherwise = otherwise.as_deref().map_or(Ok(Node::Constant(None).into()), boxed)?;
                 let branches = branches.iter().map(|(condition, result)| {
                     let condition = if subject.is_some() {
                         self.node(condition, level)
@@ -164,7 +164,11 @@ impl<'a> Compiler<'a> {
                     };
                     Ok((condition?, self.node(result, level)?))
                 });
-                Node::Case { branches: branches.collect::<Compiled<_>>()?, subject, otherwise }
+                let mut branches = branches.collect::<Compiled<Vec<_>>>()?;
+                untype_stand_ins(
+                    branches.iter_mut().map(|(_, result)| result).chain([&mut *otherwise]).collect(),
+                );
+                Node::Case { branches, subject, otherwise }
             }
         })
     }
@@ -231,7 +235,11 @@ impl<'a> Compiler<'a> {
             };
             return Err(SqlError::new(at, format!("{name} takes {expected}")));
         }
-        Ok(Node::Call(*function, self.nodes(arguments, level)?))
+        let mut arguments = self.nodes(arguments, level)?;
+        if *function == Function::Coalesce {
+            untype_stand_ins(arguments.iter_mut().collect());
+        }
+        Ok(Node::Call(*function, arguments))
     }
 
     fn aggregate(
@@ -262,6 +270,18 @@ impl<'a> Compiler<'a> {
         let place = place(&mut self.needs.aggregates, aggregate);
         self.first_aggregate.get_or_insert(place);
         Ok(Node::Variable(Variable::Aggregate(place)))
+    }
+}
+
+/// A written `0` that stands in for a reading has no type of its own, or it would make its series an INT64.
+fn untype_stand_ins(alternatives: Vec<&mut Node>) {
+    if alternatives.iter().all(|node| matches!(node, Node::Constant(None | Some(Value::Int64(_))))) {
+        return;
+    }
+    for node in alternatives {
+        if matches!(node, Node::Constant(_) | Node::Variable(Variable::Attribute(_))) {
+            *node = Node::Call(Function::Untyped, vec![node.clone()]);
+        }
     }
 }
 

@@ -57,6 +57,7 @@ pub(super) enum Function {
     Float,
     Double,
     Text,
+    Untyped,
 }
 
 /// Each name, with its function and number of arguments.
@@ -200,7 +201,8 @@ impl Function {
             Self::Float => Value::Float(counted(&first)?.real() as f32),
             Self::Double => Value::Double(counted(&first)?.real()),
             Self::Text => text(first.text().into()),
-            Self::Pi | Self::Coalesce | Self::Least | Self::Greatest | Self::Concat => first,
+            Self::Untyped if let Value::Int64(number) = first => Value::Whole(number),
+            Self::Untyped | Self::Pi | Self::Coalesce | Self::Least | Self::Greatest | Self::Concat => first,
         }))
     }
 }

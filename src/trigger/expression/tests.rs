@@ -135,6 +135,17 @@ fn each_function_gives_its_result() {
 }
 
 #[test]
+fn a_whole_number_that_stands_in_for_a_reading_is_untyped() {
+    let stand_ins = [
+        "CASE WHEN value < 0 THEN 0 ELSE value END",
+        "CASE WHEN true THEN 0 ELSE 0.5 END",
+        "coalesce(row.x, 0)",
+    ];
+    assert_all(Value::Double(-2.5), "WHOLE 0", &stand_ins);
+    assert_all(Value::Double(-2.5), "INT64 0", &["CASE WHEN value < 0 THEN 0 ELSE 1 END"]);
+}
+
+#[test]
 fn names_stand_for_the_point() {
     assert_results(
         Value::Boolean(true),
