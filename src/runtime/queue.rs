@@ -16,6 +16,8 @@ use crate::store::Position;
 const BYTES_PER_POINT: usize = 256;
 /// An empty queue keeps this much memory for its next points.
 const KEPT_BYTES: usize = 1024;
+/// Moving the text up costs time, so this much that is settled may stay ahead of it, or a quarter of it.
+const MAX_SETTLED_BYTES: usize = 256 << 10;
 
 /// Consecutive points from one batch.
 #[derive(Debug, Clone, Copy)]
@@ -187,7 +189,7 @@ impl Queue {
         if let Some(run) = self.runs.front_mut() {
             run.points -= left;
         }
-        if self.text_start >= self.bytes() {
+        if self.text_start >= self.bytes().min(MAX_SETTLED_BYTES.max(self.bytes() / 4)) {
             self.text.drain(..std::mem::take(&mut self.text_start));
         }
         if self.points.is_empty() && !self.awaited {

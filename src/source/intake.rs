@@ -92,6 +92,11 @@ impl Intake {
         self.batches.as_bytes().len() >= FRAME_LEN
     }
 
+    /// The same as [`Self::MAX_OPEN_RECEIPTS`], but fewer if a large batch has made this frame large.
+    pub fn max_open_receipts(&self) -> usize {
+        (Self::MAX_OPEN_RECEIPTS * FRAME_LEN).div_ceil(self.batches.as_bytes().len().max(FRAME_LEN))
+    }
+
     /// Appends the points and marks as one frame, if there are any.
     pub fn submit(&mut self) -> Option<Receipt> {
         if self.batches.is_empty() && self.marks.is_empty() {

@@ -160,7 +160,7 @@ fn deleted_files_are_held_up_to_a_cap_and_past_it_are_a_gap() {
     sidecar.wait_for_log("to stay under max_held");
     let lost_files = sidecar.metric("gaps_total reason=vanished");
     assert!((13.0..=14.0).contains(&lost_files), "{lost_files}");
-    assert_eq!(sidecar.metric("points_in_total"), 20_101.0 - 1000.0 * lost_files);
+    sidecar.wait_for_metric("points_in_total", 20_101 - 1000 * lost_files as usize);
 }
 
 #[test]

@@ -115,6 +115,6 @@ impl Outlet for JournalOutlet {
         if !self.intake.has_points() && self.committed.elapsed() < MARKS_ONLY_INTERVAL {
             return Ok(());
         }
-        self.submit(Intake::MAX_OPEN_RECEIPTS)
+        self.submit(self.intake.max_open_receipts())
     }
 }
