@@ -17,7 +17,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::model::{Audience, Batches, Precision, Reader, Short, clock_at, put_prefixed};
+use crate::model::{Audience, Batches, Precision, Reader, Short, Tick, clock_at, put_prefixed};
 
 pub const VERSION: u8 = 1;
 pub const HEADER_LEN: usize = 16;
@@ -62,14 +62,15 @@ impl Draft {
     }
 
     pub fn only_marks(marks: Marks) -> Self {
-        Self::new(
-            "",
-            &Audience::default(),
-            Precision::default(),
-            SystemTime::now(),
-            marks,
-            &Batches::default(),
-        )
+        Self::without_points(&Audience::default(), marks)
+    }
+
+    pub fn tick(tick: Tick) -> Self {
+        Self::without_points(&Audience::Timers(tick), Marks::new())
+    }
+
+    fn without_points(audience: &Audience, marks: Marks) -> Self {
+        Self::new("", audience, Precision::default(), SystemTime::now(), marks, &Batches::default())
     }
 
     pub(super) fn len(&self) -> u64 {

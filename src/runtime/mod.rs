@@ -71,8 +71,7 @@ impl Runtime {
     pub fn open(plan: Plan, data_dir: &Path, metrics: Metrics) -> anyhow::Result<Self> {
         let Plan { config, sources: waiting, sinks } = plan;
         let storage = Storage::open(data_dir, &config.general, &metrics)?;
-        let (histories, sources) =
-            (Histories::resume(&config.stages(false), &storage)?, Sources::new(&waiting));
+        let (histories, sources) = (Histories::resume(&config, &storage)?, Sources::new(&waiting));
         let (fed_routes, mut engine) = (histories.routes(), Engine::default());
         let workers = engine.prepare(histories, &config, &sources, &storage, &metrics);
         let delivery =

@@ -77,6 +77,11 @@ impl Simulation {
         self.heard = Heard { since: if sources_down { end } else { self.heard.since }, until: end };
     }
 
+    /// Does the work of a checkpoint, which is where a `state` that cannot be saved shows.
+    pub fn save_state(&mut self) {
+        self.stages.iter_mut().for_each(|stage| drop(stage.take_changes()));
+    }
+
     pub fn take_outputs(&mut self) -> Vec<Simulated> {
         std::mem::take(&mut self.collector.outputs)
     }

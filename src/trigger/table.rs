@@ -22,12 +22,20 @@ use crate::model::{Heard, Micros, micros};
 /// For a row's places in the index and the heaps, and the allocator's share.
 const ROW_OVERHEAD: usize = 160;
 
+/// After an outage, a series has at least this long to report before it expires.
+const EXPIRY_GRACE: Duration = Duration::from_secs(3600);
+
+/// The end of a wait, which counts only while the source is heard.
+pub fn due_after(start: Micros, wait: Duration, heard_since: Micros) -> Micros {
+    start.max(heard_since).saturating_add(micros(wait))
+}
+
 pub trait Entry: Default + Serialize + DeserializeOwned {
     /// What it has on the heap, from lengths and not capacities, which a restart would change.
     fn size(&self) -> usize;
 
-    /// How long its key must be quiet before something happens.
-    fn wait(&self) -> Option<Duration>;
+    /// When its next timer goes off, given that no wait begins before `heard_since`.
+    fn due(&self, heard_since: Micros) -> Option<Micros>;
 
     /// Whether it is neither evicted nor expired.
     fn is_pinned(&self) -> bool {
@@ -63,6 +71,10 @@ pub struct Table<E> {
     index: HashMap<Arc<str>, Place>,
     by_use: BinaryHeap<Reverse<(u64, Place)>>,
     timers: BinaryHeap<Reverse<(Micros, Place)>>,
+    /// The rows that a tick has found due, each with its `touched`. The last is the first to go.
+    overdue: Vec<(u64, Place)>,
+    /// As of the last tick.
+    heard_since: Micros,
     /// The keys that were changed or removed since the last save.
     changed: HashSet<Arc<str>>,
     touches: u64,
@@ -71,8 +83,20 @@ pub struct Table<E> {
 
 impl<E: Entry> Table<E> {
     pub fn new(limits: StateLimits) -> Self {
-        let (slots, free, index, by_use, timers, changed) = Default::default();
-        Self { limits, slots, free, index, by_use, timers, changed, touches: 0, size: 0 }
+        let (slots, free, index, by_use, timers, overdue, changed) = Default::default();
+        Self {
+            limits,
+            slots,
+            free,
+            index,
+            by_use,
+            timers,
+            overdue,
+            heard_since: 0,
+            changed,
+            touches: 0,
+            size: 0,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -93,15 +117,18 @@ impl<E: Entry> Table<E> {
 
     /// Finds or makes the row, and notes that its key was seen. Call [`Self::settle`] after changing it.
     pub fn touch(&mut self, key: &str, clock: Micros) -> Place {
-        self.touches += 1;
-        let touched = self.touches;
-        let place = self
-            .find(key)
-            .unwrap_or_else(|| self.insert(key, Row { touched, seen: clock, entry: E::default() }));
-        if let Some(slot) = self.slot(place) {
-            (slot.row.touched, slot.row.seen) = (touched, clock);
-        }
+        let new = || Row { touched: 0, seen: clock, entry: E::default() };
+        let place = self.find(key).unwrap_or_else(|| self.insert(key, new()));
+        self.mark_used(place, clock);
         place
+    }
+
+    #[inline]
+    fn mark_used(&mut self, place: Place, clock: Micros) {
+        self.touches += 1;
+        if let Some(Some(slot)) = self.slots.get_mut(place.0) {
+            (slot.row.touched, slot.row.seen) = (self.touches, clock);
+        }
     }
 
     #[inline]
@@ -151,20 +178,34 @@ impl<E: Entry> Table<E> {
         timer.into_iter().chain(self.next_expiry_by(Micros::MAX)).min()
     }
 
-    /// A row that has been quiet for its wait, and for how long. Quiet counts only while the source was heard.
-    pub fn pop_due(&mut self, heard: Heard) -> Option<(Place, Duration)> {
+    /// A row whose timer is due. That counts as a use. Call [`Self::settle`] afterwards.
+    ///
+    /// They come in the order of their last use, since that of the heap would differ after a restart.
+    pub fn pop_due(&mut self, heard: Heard) -> Option<Place> {
+        self.heard_since = heard.since;
         loop {
-            let (_, place) = self.first_timer().filter(|(due, _)| *due <= heard.until)?;
-            self.timers.pop();
-            let slot = self.slots.get_mut(place.0)?.as_mut()?;
-            let quiet_since = slot.row.seen.max(heard.since);
-            let due = slot.row.entry.wait().map(|wait| quiet_since.saturating_add(micros(wait)));
-            slot.timer = due.filter(|due| *due > heard.until);
-            match slot.timer {
-                Some(later) => self.timers.push(Reverse((later, place))),
-                None => return Some((place, Duration::from_micros(heard.until.abs_diff(quiet_since)))),
+            if self.overdue.is_empty() {
+                self.find_overdue(heard);
+            }
+            let (touched, place) = self.overdue.pop()?;
+            if self.slot(place).is_some_and(|slot| slot.row.touched == touched) {
+                self.mark_used(place, heard.until);
+                return Some(place);
             }
         }
+    }
+
+    fn find_overdue(&mut self, heard: Heard) {
+        while let Some((_, place)) = self.first_timer().filter(|(due, _)| *due <= heard.until) {
+            self.timers.pop();
+            let Some(Some(slot)) = self.slots.get_mut(place.0) else { continue };
+            slot.timer = slot.row.entry.due(heard.since).filter(|due| *due > heard.until);
+            match slot.timer {
+                Some(later) => self.timers.push(Reverse((later, place))),
+                None => self.overdue.push((slot.row.touched, place)),
+            }
+        }
+        self.overdue.sort_unstable_by_key(|item| Reverse(*item));
     }
 
     /// Returns where the row is now.
@@ -216,7 +257,7 @@ impl<E: Entry> Table<E> {
         let Some(Some(slot)) = self.slots.get_mut(place.0) else { return };
         let size = ROW_OVERHEAD + size_of::<Slot<E>>() + slot.key.len() + slot.row.entry.size();
         self.size = self.size + size - std::mem::replace(&mut slot.size, size);
-        let due = slot.row.entry.wait().map(|wait| slot.row.seen.saturating_add(micros(wait)));
+        let due = slot.row.entry.due(0);
         if let Some(due) = due.filter(|due| slot.timer.is_none_or(|timer| *due < timer)) {
             slot.timer = Some(due);
             self.timers.push(Reverse((due, place)));
@@ -243,8 +284,7 @@ impl<E: Entry> Table<E> {
                 self.timers.pop();
                 continue;
             };
-            slot.timer =
-                slot.row.entry.wait().map(|wait| slot.row.seen.saturating_add(micros(wait)).max(due));
+            slot.timer = slot.row.entry.due(0).map(|true_due| true_due.max(due));
             if slot.timer == Some(due) {
                 return Some((due, place));
             }
@@ -254,8 +294,11 @@ impl<E: Entry> Table<E> {
     }
 
     fn next_expiry_by(&mut self, until: Micros) -> Option<Micros> {
-        let (_, seen) = self.least_used()?;
-        Some(seen.saturating_add(micros(self.limits.expire_after.0))).filter(|expiry| *expiry <= until)
+        let (place, seen) = self.least_used()?;
+        let (after, since) = (self.limits.expire_after.0, self.heard_since);
+        let expiry = due_after(seen, after, 0).max(due_after(since, after.min(EXPIRY_GRACE), 0));
+        let timer = self.slot(place)?.row.entry.due(since);
+        Some(expiry.max(timer.unwrap_or(0))).filter(|expiry| *expiry <= until)
     }
 
     fn least_used(&mut self) -> Option<(Place, Micros)> {

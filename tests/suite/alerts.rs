@@ -1,5 +1,6 @@
 //! Alerts on their way to a real Alertmanager, and to other sinks.
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
@@ -150,4 +151,21 @@ fn silence_does_not_count_while_the_source_is_down() {
     broker.publish("in", r#"{"device":"root.sg.d","measurement":"s","timestamp":1,"value":1}"#);
     assert_eq!(wait_for(3), json!(["cut_off", "resolved"]));
     assert_eq!(wait_for(4), json!(["cut_off", "firing"]));
+}
+
+#[test]
+fn silence_does_not_count_while_the_broker_hangs() {
+    let broker = Mosquitto::start();
+    let sidecar =
+        Sidecar::new(&Sidecar::route(&broker.source("in", ""), "type = 'stdout'", "alert.silent_for = '1s'"))
+            .started();
+    let control = Sidecar::forwarding("type = 'stdout'", "alert.silent_for = '2s'").started();
+    broker.publish("in", r#"{"device":"root.sg.d","measurement":"s","timestamp":1,"value":1}"#);
+    sidecar.wait_for_metric("trigger_state_entries", 1);
+    broker.process.signal(Signal::STOP);
+    control.wal("root.sg-1").write("root.sg.d", 1..2);
+    control.stdout.wait_for(1);
+    assert_eq!(sidecar.stdout.count(), 0);
+    broker.process.signal(Signal::CONT);
+    sidecar.stdout.wait_for(1);
 }

@@ -16,8 +16,12 @@ fn trigger(name: &str, keys: &str) -> String {
     format!("[triggers.{name}]\npath = 'root.sg'\nsinks = ['out']\n{keys}\n")
 }
 
+fn config(sink: &str, triggers: &str) -> String {
+    format!("{}[sinks.out]\n{sink}\n{triggers}", Sidecar::WAL_SOURCE)
+}
+
 fn with_triggers(sink: &str, triggers: &str) -> Sidecar {
-    Sidecar::new(&format!("{}[sinks.out]\n{sink}\n{triggers}", Sidecar::WAL_SOURCE))
+    Sidecar::new(&config(sink, triggers))
 }
 
 /// With `crashes`, it is killed or stopped at random moments. The input is the same either way.
@@ -117,7 +121,7 @@ fn a_scripts_hooks_are_called_in_order_and_its_state_survives() {
     let said = sidecar.wait_for_log("a script says");
     assert_eq!(said["text"], r#"got {"device":"root.sg.d","measurement":"s","timestamp":7,"value":7}"#);
     sidecar.restart();
-    sidecar.configure(&format!("{}[sinks.out]\ntype = 'stdout'", Sidecar::WAL_SOURCE));
+    sidecar.configure(&config("type = 'stdout'", ""));
     sidecar.restart();
     sidecar.restart();
     sidecar.stop();
@@ -133,8 +137,8 @@ fn a_script_that_fails_or_hangs_holds_back_no_other_trigger_and_no_stop() {
     let triggers =
         trigger("bad", "script = 's.js'\nscript_timeout = '1h'") + &trigger("good", "where = 'true'");
     let mut sidecar = with_triggers("type = 'stdout'", &triggers);
-    let config = std::fs::read_to_string(sidecar.path("afterwrite.toml")).unwrap();
-    std::fs::write(sidecar.path("afterwrite.toml"), format!("shutdown_timeout = '1s'\n{config}")).unwrap();
+    let text = std::fs::read_to_string(sidecar.path("afterwrite.toml")).unwrap();
+    std::fs::write(sidecar.path("afterwrite.toml"), format!("shutdown_timeout = '1s'\n{text}")).unwrap();
     sidecar.add_script(
         "s.js",
         "function fire(p) {\n  if (p.value == 0) throw new Error('no zeros');\n  for (;;);\n}",
@@ -170,7 +174,7 @@ fn a_trigger_that_waits_for_room_among_the_dead_letters_finishes_its_backlog_as_
     sidecar.wait_for_metric("points_journalled_total", 7);
     sidecar.kill();
     assert_eq!(sidecar.stdout.count(), 0);
-    sidecar.configure(&format!("{}[sinks.out]\ntype = 'stdout'\n{}", Sidecar::WAL_SOURCE, scaled(10)));
+    sidecar.configure(&config("type = 'stdout'", &scaled(10)));
     wal.write("root.sg.d", 3..4);
     sidecar.start();
     assert_eq!(
@@ -234,4 +238,42 @@ fn what_a_slow_trigger_loses_to_a_full_journal_is_counted() {
     let [taken, dropped] = ["trigger_points_in_total", "trigger_points_dropped_total reason=journal_full"];
     wait_until("the points to add up", || sidecar.metric(taken) + sidecar.metric(dropped) == 300_000.0);
     assert!(sidecar.metric(dropped) > 0.0);
+}
+
+#[test]
+fn a_script_that_hangs_leaves_its_backlog_to_what_replaces_it() {
+    let hanging = "script = 's.js'\nscript_timeout = '1h'";
+    for (replacement, expected) in [("select = 'value * 10'", 10), ("", 1)] {
+        let mut sidecar = with_triggers("type = 'stdout'", &trigger("t", hanging));
+        sidecar.add_script("s.js", "function fire() { log.info('begun'); for (;;); }");
+        sidecar.start();
+        sidecar.wal("root.sg-1").write("root.sg.d", 1..2);
+        sidecar.wait_for_log("begun");
+        sidecar.kill();
+        sidecar.configure(&config("type = 'stdout'", &trigger("t", replacement)));
+        sidecar.start();
+        sidecar.stop();
+        assert_eq!(sidecar.stdout.points(), [point("root.sg.d", "s", 1, expected)]);
+    }
+}
+
+#[test]
+fn a_before_script_that_hangs_holds_timers_off_and_its_removal_stores_the_backlog() {
+    let broker = Mosquitto::start();
+    let watch = |name: &str, source: &str, silent_for: &str| {
+        let alert = format!("alert = {{ silent_for = '{silent_for}', expected = ['root.sg.d'] }}");
+        trigger(name, &format!("sources = ['{source}']\n{alert}"))
+    };
+    let (way_in, watches) =
+        (broker.source("in", "store = 'out'"), watch("held", "in", "1s") + &watch("control", "db", "3s"));
+    let before = "[triggers.t]\nevent = 'before'\npath = 'root'\nscript = 's.js'\nscript_timeout = '1h'\n";
+    let mut sidecar = with_triggers("type = 'stdout'", &format!("{way_in}{watches}{before}"));
+    sidecar.add_script("s.js", "function fire() { for (;;); }");
+    sidecar.start();
+    broker.publish("in", r#"{"device":"root.sg.d","measurement":"s","timestamp":1,"value":1}"#);
+    assert_eq!(sidecar.stdout.wait_for(1)[0].measurement, "control");
+    sidecar.kill();
+    sidecar.configure(&config("type = 'stdout'", &way_in));
+    sidecar.start();
+    wait_until("the point", || sidecar.stdout.points().contains(&point("root.sg.d", "s", 1, 1)));
 }

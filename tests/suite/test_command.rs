@@ -71,3 +71,13 @@ fn a_mistake_in_the_cases_is_bad_usage_and_names_its_place() {
         assert!(code == 2 && printed.contains(expected), "{printed}");
     }
 }
+
+#[test]
+fn a_state_that_a_restart_would_lose_fails_its_case() {
+    let sidecar = Sidecar::forwarding("type = 'stdout'", "script = 's.js'");
+    sidecar.add_script("s.js", "function fire() { state.kept = { inner: new Float64Array(4) } }");
+    std::fs::write(sidecar.path("afterwrite.test.toml"), format!("{CASE}expect = []")).unwrap();
+    let output = sidecar.output(&["test"]);
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("state holds only plain values"));
+}

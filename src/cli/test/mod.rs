@@ -5,11 +5,13 @@ mod diff;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::ensure;
 
 use super::{BadUsage, ConfigFile, logging};
 use crate::config::{Config, LogSettings};
+use crate::metrics::TriggerMetrics;
 use crate::model::{Precision, micros};
 use crate::setting::suggest;
 use crate::trigger::{Arrival, Simulation, Surroundings};
@@ -48,13 +50,21 @@ fn run(config: &Config, file: &Cases, case: &Case) -> Result<Option<String>, Str
     let Some(last) = case.step.last() else { return Ok(None) };
     let start = start(config, case)
         .map_err(|problem| format!("{}: {problem}", at(case.step.first().unwrap_or(last))))?;
-    let surroundings = Surroundings { feedback: config.feedback.clone(), ..Surroundings::default() };
+    let shared = TriggerMetrics::default();
+    let surroundings = Surroundings {
+        feedback: config.feedback.clone(),
+        metrics: Arc::new(config.triggers.keys().map(|name| (name.clone(), shared.clone())).collect()),
+        ..Surroundings::default()
+    };
     let (stages, sources) =
         (config.stages(true).into_values().collect(), config.sources.keys().cloned().collect());
     let mut simulation = Simulation::new(stages, sources, &surroundings, start)?;
     for step in &case.step {
         let expected = play(config, step.get_ref(), &mut simulation).and_then(|()| step.get_ref().expected());
-        if let Some(expected) = expected.map_err(|problem| format!("{}: {problem}", at(step)))?
+        simulation.save_state();
+        if shared.script_errors.get() > 0 {
+            return Ok(Some(format!("  {}: a script failed outside `fire`, as logged\n", at(step))));
+        } else if let Some(expected) = expected.map_err(|problem| format!("{}: {problem}", at(step)))?
             && let Some(lines) = diff::diff(&expected, &simulation.take_outputs())
         {
             return Ok(Some(format!("  {}: - is expected, + came instead\n{lines}", at(step))));

@@ -1,15 +1,18 @@
 //! Fits the saved stages to those that are configured now.
 //!
 //! A change takes effect at the journal's head as of the start that finds it. Frames before that
-//! are read under the definition that they came under, which is kept until then.
+//! are read under the definition that they came under, which is kept until then. The exception
+//! is a script that was changed or removed, since it may be what made the backlog.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::SystemTime;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use tracing::info;
+use tracing::{info, warn};
 
+use super::outlet::emitted_until;
+use crate::config::Config;
 use crate::model::{Micros, clock_at};
 use crate::runtime::Storage;
 use crate::store::{RouteName, SavedStage, StageChange};
@@ -45,6 +48,27 @@ impl History {
         self.definitions().any(|definition| matches!(definition, StageDefinition::Before { .. }))
     }
 
+    /// Whether the frames from `offset` on would be read by a script that `next` does not have.
+    fn has_other_script_from(&self, offset: u64, next: Option<&StageDefinition>) -> bool {
+        let scripts = |stage: &StageDefinition| {
+            Vec::from_iter(stage.triggers().iter().filter_map(|one| one.script.clone()))
+        };
+        let (kept, ends) =
+            (next.map(scripts).unwrap_or_default(), self.generations.iter().skip(1).map(|next| next.from));
+        let current = self.generations.iter().zip(ends.chain([u64::MAX])).filter(|(_, end)| *end > offset);
+        current
+            .flat_map(|(generation, _)| &generation.definition)
+            .flat_map(scripts)
+            .any(|script| !kept.contains(&script))
+    }
+
+    /// Puts a generation in the place of all that would begin with it or later. The first has the state.
+    fn replace_from(&mut self, generation: Generation) {
+        let earlier = self.generations.iter().take_while(|one| one.from < generation.from).count();
+        self.generations.truncate(earlier.max(1));
+        self.generations.push_back(generation);
+    }
+
     pub fn to_json(&self) -> Option<String> {
         serde_json::to_string(&self.generations).ok()
     }
@@ -68,11 +92,18 @@ pub fn known_end(saved: BTreeMap<String, SavedStage>) -> anyhow::Result<u64> {
     })
 }
 
+/// What BEFORE triggers have left unread must still reach the store.
+fn passing_on(history: &History) -> Option<StageDefinition> {
+    let StageDefinition::Before { source, .. } = history.definitions().next()? else { return None };
+    Some(StageDefinition::Before { source: source.clone(), triggers: Vec::new() })
+}
+
 pub struct Histories(pub(super) Vec<History>);
 
 impl Histories {
     /// Saves each change before it returns.
-    pub fn resume(configured: &BTreeMap<String, StageDefinition>, storage: &Storage) -> anyhow::Result<Self> {
+    pub fn resume(config: &Config, storage: &Storage) -> anyhow::Result<Self> {
+        let (configured, with_plain) = (config.stages(false), config.stages(true));
         let mut all: Vec<_> =
             storage.store.stages()?.into_iter().map(History::read).collect::<Result<_, _>>()?;
         let known: BTreeSet<_> = all.iter().map(|history| history.name.clone()).collect();
@@ -97,7 +128,25 @@ impl Histories {
                     ),
                     (None, _) => {}
                 }
-                history.generations.push_back(Generation { from, clock, definition: definition.cloned() });
+                let unread = history.start().max(emitted_until(&storage.marks, &history.name));
+                if unread < from && history.has_other_script_from(unread, definition) {
+                    let heir = with_plain.get(&history.name).cloned().or_else(|| passing_on(history));
+                    if heir.is_none() {
+                        warn!(
+                            trigger = history.name,
+                            journal_bytes = from - unread,
+                            "any backlog of the removed script is discarded"
+                        );
+                    }
+                    history.replace_from(Generation { from: unread, clock, definition: heir });
+                }
+                if history.generations.back().is_none_or(|latest| latest.definition.as_ref() != definition) {
+                    history.generations.push_back(Generation {
+                        from,
+                        clock,
+                        definition: definition.cloned(),
+                    });
+                }
                 changes.push(StageChange {
                     stage: history.name.clone(),
                     definitions: history.to_json(),

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::error;
 
 use crate::journal::{Draft, Journal, Marks, Receipt};
-use crate::model::{Audience, Batches, Precision, Template, Tick};
+use crate::model::{Audience, Batches, Precision, Template};
 use crate::source::Intake;
 use crate::store::{DeadLetter, DeadLetters, Origin};
 use crate::throttle::Throttle;
@@ -83,18 +83,6 @@ impl JournalOutlet {
         if !marks.is_empty() {
             self.append(Draft::only_marks(marks));
         }
-    }
-
-    pub fn tick(&mut self, tick: Tick) {
-        let (audience, nothing) = (Audience::Timers(tick), Batches::default());
-        self.append(Draft::new(
-            "",
-            &audience,
-            Precision::default(),
-            SystemTime::now(),
-            Marks::new(),
-            &nothing,
-        ));
     }
 
     /// Returns whether all outputs so far are on disk.

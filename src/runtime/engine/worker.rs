@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use tokio::sync::oneshot::error::TryRecvError;
 use tokio_util::sync::CancellationToken;
 use tracing::error;
 
@@ -12,8 +13,8 @@ use super::history::History;
 use super::outlet::JournalOutlet;
 use super::seat::Seat;
 use crate::bell::Bell;
-use crate::journal::{Found, Frame, JournalReader};
-use crate::model::{Audience, Match, Precision, ShapeCache, Tick, batches, clock_at};
+use crate::journal::{Draft, Found, Frame, JournalReader, Receipt};
+use crate::model::{Audience, Match, Micros, Precision, ShapeCache, Tick, batches, clock_at};
 use crate::runtime::Storage;
 use crate::source::Hearing;
 use crate::store::StageChange;
@@ -56,8 +57,12 @@ pub struct Worker {
     outlet: JournalOutlet,
     next_switch: Option<u64>,
     timers_due: Instant,
-    /// A tick that it asked for is on its way.
-    awaits_tick: bool,
+    /// Of the last tick that it asked for.
+    tick_receipt: Option<Receipt>,
+    /// It has read neither a tick nor to the end since then.
+    has_tick_ahead: bool,
+    /// That of the source whose BEFORE triggers it runs.
+    held_hearing: Option<Hearing>,
     checkpoint_due: Instant,
     has_unsaved: bool,
     /// A checkpoint that could not be saved, with its position.
@@ -67,7 +72,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn load(mut setup: Setup) -> anyhow::Result<Self> {
-        let Setup { storage, surroundings, histories, .. } = &mut setup;
+        let Setup { storage, surroundings, histories, hearings, .. } = &mut setup;
         let mut outlet = JournalOutlet::new(
             storage.journal.clone(),
             storage.dead_letters.clone(),
@@ -78,6 +83,7 @@ impl Worker {
         {
             outlet.source.clone_from(source);
         }
+        let held_hearing = hearings.get(&outlet.source).cloned().inspect(|hearing| hearing.hold_at(Some(0)));
         Ok(Self {
             seats: histories
                 .drain(..)
@@ -88,7 +94,9 @@ impl Worker {
             outlet,
             next_switch: Some(0),
             timers_due: Instant::now(),
-            awaits_tick: false,
+            tick_receipt: None,
+            has_tick_ahead: false,
+            held_hearing,
             checkpoint_due: Instant::now(),
             has_unsaved: true,
             pending: None,
@@ -116,7 +124,8 @@ impl Worker {
                 Ok(Found::SkipTo(_)) => {}
                 Ok(Found::Nothing) if may_finish => return self.stop(position),
                 Ok(Found::Nothing) => {
-                    self.awaits_tick = false;
+                    self.held_hearing.iter().for_each(|hearing| hearing.hold_at(None));
+                    self.has_tick_ahead = false;
                     self.setup.bell.wait(wait);
                 }
                 Err(cause) => {
@@ -129,6 +138,7 @@ impl Worker {
 
     fn read(&mut self, frame: &Frame) {
         self.switch(frame.offset);
+        self.held_hearing.iter().for_each(|hearing| hearing.hold_at(Some(clock_at(frame.received))));
         let Self { seats, outlet, cache, setup: Setup { cursor, .. }, .. } = self;
         let (arrival, mut used) =
             (Arrival { clock: clock_at(frame.received), precision: frame.precision }, BTreeSet::new());
@@ -136,7 +146,7 @@ impl Worker {
         match &frame.audience {
             Audience::Sinks { .. } => {}
             Audience::Timers(tick) => {
-                self.awaits_tick = false;
+                self.has_tick_ahead = false;
                 for (number, seat) in seats.iter_mut().enumerate().filter(|(_, seat)| seat.awaits(frame)) {
                     seat.read(frame, outlet, |stage, outlet| stage.tick(tick, outlet));
                     used.insert(number);
@@ -194,16 +204,26 @@ impl Worker {
     fn ask_for_tick(&mut self) -> Duration {
         let tick: Tick =
             self.setup.hearings.iter().map(|(source, hearing)| (source.clone(), hearing.get())).collect();
-        let (mut earliest, mut is_wanted) = (i64::MAX, false);
+        let (now, mut earliest, mut is_wanted) = (clock_at(SystemTime::now()), Micros::MAX, false);
         for stage in self.seats.iter_mut().filter_map(Seat::stage) {
             let Some(due) = stage.next_due() else { continue };
             earliest = earliest.min(due);
-            is_wanted |= stage.heard(&tick).is_some_and(|heard| due <= heard.until);
+            match stage.heard(&tick) {
+                Some(heard) if due <= heard.until => is_wanted = true,
+                Some(_) if due <= now => {
+                    let own = self.setup.hearings.iter().filter(|(source, _)| stage.definition.sees(source));
+                    own.for_each(|(_, hearing)| hearing.ask());
+                }
+                _ => {}
+            }
         }
-        if is_wanted && !std::mem::replace(&mut self.awaits_tick, true) {
-            self.outlet.tick(tick);
+        let is_on_its_way =
+            self.tick_receipt.as_mut().is_some_and(|receipt| receipt.try_recv() == Err(TryRecvError::Empty));
+        if is_wanted && !is_on_its_way && !std::mem::replace(&mut self.has_tick_ahead, true) {
+            // Like a source's frame, so that it overtakes no point that waits for room.
+            self.tick_receipt = Some(self.setup.storage.journal.append(Draft::tick(tick)));
         }
-        let ahead = earliest.saturating_sub(clock_at(SystemTime::now())).max(0);
+        let ahead = earliest.saturating_sub(now).max(0);
         Duration::from_micros(ahead.unsigned_abs()).clamp(TIMER_RESOLUTION, MAX_WAIT)
     }
 

@@ -1,6 +1,7 @@
 //! Keeps the connection and the subscriptions alive.
 
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
@@ -42,6 +43,8 @@ pub struct Subscriber {
     /// Dropped once the first attempt to subscribe has ended, either way.
     first_attempt: Option<oneshot::Sender<()>>,
     refused: bool,
+    /// When each unanswered ping was sent. Its answer follows all that the broker had sent by then.
+    open_pings: VecDeque<SystemTime>,
 }
 
 impl Subscriber {
@@ -66,6 +69,7 @@ impl Subscriber {
             settings: settings.clone(),
             first_attempt: None,
             refused: false,
+            open_pings: VecDeque::new(),
         })
     }
 
@@ -77,6 +81,7 @@ impl Subscriber {
             let began = Instant::now();
             let Err(cause) = self.converse(&stop).await else { return };
             self.inbox.forget_acks();
+            self.open_pings.clear();
             self.inbox.intake.hearing.down();
             self.inbox.metrics.source.up.set(0);
             self.first_attempt = None;
@@ -108,14 +113,9 @@ impl Subscriber {
 
         let mut pings = interval_at(Instant::now() + keep_alive / 2, keep_alive / 2);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut silent_pings = 0;
+        let (mut silent_pings, hearing) = (0, self.inbox.intake.hearing.clone());
         loop {
             let has_room = self.inbox.has_room();
-            match &self.inbox.intake.hearing {
-                hearing if self.inbox.metrics.source.up.get() == 0 => hearing.down(),
-                hearing if has_room => hearing.keeps_up(),
-                hearing => hearing.falls_behind(),
-            }
             tokio::select! {
                 biased;
                 () = stop.cancelled() => return self.leave(connection).await,
@@ -124,19 +124,25 @@ impl Subscriber {
                     // Without room we do not read, so silence proves nothing.
                     silent_pings = if has_room { silent_pings + 1 } else { 0 };
                     ensure!(silent_pings <= 3, "the broker does not answer pings");
-                    self.send(&mut connection, vec![Packet::PingReq]).await?;
+                    self.ping(&mut connection).await?;
                     if self.refused {
                         self.subscribe(&mut connection).await?;
                     }
                 }
+                () = hearing.asked(), if self.open_pings.is_empty() => self.ping(&mut connection).await?,
                 packet = connection.read(), if has_room => {
                     silent_pings = 0;
                     let taken = self.take_all_at_hand(packet?, &mut connection).await;
                     self.inbox.close_group().await?;
-                    taken?;
+                    taken?.into_iter().for_each(|time| hearing.caught_up_to(time));
                 }
             }
         }
+    }
+
+    async fn ping(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
+        self.open_pings.push_back(SystemTime::now());
+        self.send(connection, vec![Packet::PingReq]).await
     }
 
     async fn subscribe(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
@@ -153,21 +159,31 @@ impl Subscriber {
         self.send(connection, unsubscribe.into_iter().chain([subscribe]).collect()).await
     }
 
-    async fn take_all_at_hand(&mut self, first: Packet, connection: &mut Connection) -> anyhow::Result<()> {
-        let mut replies = Vec::new();
+    /// Returns the time up to which it has now heard all, if that has moved.
+    async fn take_all_at_hand(
+        &mut self,
+        first: Packet,
+        connection: &mut Connection,
+    ) -> anyhow::Result<Option<SystemTime>> {
+        let (mut replies, mut heard_until) = (Vec::new(), None);
         let mut next = Some(first);
         while let Some(packet) = next.take() {
             match packet {
                 Packet::Publish(message) => self.inbox.take(message),
                 Packet::PubRel(release) => replies.push(Packet::PubComp(PubComp::new(release.pkid))),
-                Packet::SubAck(reply) => self.subscribed(&reply),
+                Packet::SubAck(reply) => {
+                    self.subscribed(&reply);
+                    heard_until = Some(SystemTime::now());
+                }
+                Packet::PingResp => heard_until = self.open_pings.pop_front(),
                 _ => {}
             }
             if !self.inbox.is_group_full() && replies.len() < usize::from(u16::MAX) {
                 next = connection.read().now_or_never().transpose()?;
             }
         }
-        self.send(connection, replies).await
+        self.send(connection, replies).await?;
+        Ok(heard_until.filter(|_| self.inbox.metrics.source.up.get() == 1))
     }
 
     fn subscribed(&mut self, reply: &SubAck) {

@@ -1,13 +1,13 @@
 //! Resolves an expression's names, and refuses what can be seen to be wrong before any point comes.
 
 use super::function::{FUNCTIONS, Function};
-use super::{Expression, Node, Number, Scope, Variable};
+use super::{Expression, Listed, Node, Number, Scope, Variable};
 use crate::model::{Value, path};
 use crate::setting::suggest;
 use crate::sql::{self, Comparison, Form, SqlError};
 use crate::trigger::summary::Statistic;
 
-const VARIABLES: [(&str, Variable); 11] = [
+static VARIABLES: [(&str, Variable); 11] = [
     ("value", Variable::Value),
     ("timestamp", Variable::Timestamp),
     ("time", Variable::Timestamp),
@@ -175,22 +175,30 @@ impl<'a> Compiler<'a> {
 
     fn variable(&mut self, parts: &[String], level: Level) -> Result<Variable, String> {
         let written = parts.join(".");
-        let attribute =
-            |name: &String| self.attributes.iter().position(|known| known == name).map(Variable::Attribute);
+        let attribute = |name: &String| {
+            let place = self.attributes.iter().position(|known| known == name)?;
+            Some(Variable::Attribute(Listed { place, name: name.clone() }))
+        };
         let attributes = self.attributes.iter().map(String::as_str);
         let variable = match parts {
-            [scope, name] if scope.eq_ignore_ascii_case("row") => {
-                Variable::Row(place(&mut self.needs.columns, path::quote(name).into()))
-            }
+            [scope, name] if scope.eq_ignore_ascii_case("row") => Variable::Row(Listed {
+                place: place(&mut self.needs.columns, path::quote(name).into()),
+                name: name.clone(),
+            }),
             [scope, name] if scope.eq_ignore_ascii_case("with") => attribute(name)
                 .ok_or_else(|| format!("`with` has no `{name}`{}", suggest(name, attributes)))?,
             _ => {
                 let built_in = VARIABLES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&written));
-                built_in.map(|(_, variable)| *variable).or_else(|| attribute(&written)).ok_or_else(|| {
-                    let known =
-                        VARIABLES.iter().map(|(name, _)| *name).chain(attributes).chain(["row.MEASUREMENT"]);
-                    format!("unknown name `{written}`{}", suggest(&written, known))
-                })?
+                built_in.map(|(_, variable)| variable.clone()).or_else(|| attribute(&written)).ok_or_else(
+                    || {
+                        let known = VARIABLES
+                            .iter()
+                            .map(|(name, _)| *name)
+                            .chain(attributes)
+                            .chain(["row.MEASUREMENT"]);
+                        format!("unknown name `{written}`{}", suggest(&written, known))
+                    },
+                )?
             }
         };
         use Variable::{KeptTimestamp, KeptValue, PreviousTimestamp, PreviousValue, Row};

@@ -133,7 +133,7 @@ impl Node {
 }
 
 impl Variable {
-    fn value<'a>(self, scope: &Scope<'a>) -> Option<Value<'a>> {
+    fn value<'a>(&self, scope: &Scope<'a>) -> Option<Value<'a>> {
         Some(match self {
             Self::Value => scope.value?.borrowed(),
             Self::Timestamp => Value::Int64(scope.timestamp),
@@ -144,9 +144,9 @@ impl Variable {
             Self::PreviousTimestamp => Value::Int64(scope.previous?.timestamp),
             Self::KeptValue => scope.kept?.value.borrowed(),
             Self::KeptTimestamp => Value::Int64(scope.kept?.timestamp),
-            Self::Row(place) => scope.columns.get(place)?.as_ref()?.get(scope.row)?,
-            Self::Attribute(place) => scope.attributes.get(place)?.value.as_ref()?.borrowed(),
-            Self::Aggregate(place) => scope.aggregates.get(place)?.as_ref()?.borrowed(),
+            Self::Row(column) => scope.columns.get(column.place)?.as_ref()?.get(scope.row)?,
+            Self::Attribute(attribute) => scope.attributes.get(attribute.place)?.value.as_ref()?.borrowed(),
+            Self::Aggregate(place) => scope.aggregates.get(*place)?.as_ref()?.borrowed(),
         })
     }
 }

@@ -57,8 +57,21 @@ enum Node {
     },
 }
 
-/// The numbers are places in [`Needs`] and among the trigger's attributes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A place in a list. It is compared by its name, which stays when another definition has another list.
+#[derive(Debug, Clone)]
+struct Listed {
+    place: usize,
+    name: String,
+}
+
+impl PartialEq for Listed {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+/// The places are in [`Needs`] and among the trigger's attributes.
+#[derive(Debug, Clone, PartialEq)]
 enum Variable {
     Value,
     Timestamp,
@@ -69,7 +82,7 @@ enum Variable {
     PreviousTimestamp,
     KeptValue,
     KeptTimestamp,
-    Row(usize),
-    Attribute(usize),
+    Row(Listed),
+    Attribute(Listed),
     Aggregate(usize),
 }

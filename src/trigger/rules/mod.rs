@@ -3,6 +3,7 @@
 //! A series' key is its path. What is watched for silence has a row of its own, since points that
 //! `where` drops do not count: its key starts with `?`, and a whole device's has an empty measurement.
 
+mod hand_over;
 mod program;
 mod series;
 mod step;
@@ -15,7 +16,7 @@ use super::output::Emitter;
 use super::table::{Place, Table};
 use super::{Arrival, Changed, Definition, Outlet};
 use crate::model::{Batch, Column, Heard, Micros, Point};
-use program::{Alarm, Cause, WATCHED, covers, subject_of};
+use program::{Alarm, Cause, WATCHED, subject_of};
 use series::{AlertState, Series};
 use step::{Origin, Step};
 
@@ -113,14 +114,14 @@ impl Rules {
 
     pub fn tick(&mut self, heard: Heard, outlet: &mut dyn Outlet) {
         let Self { program, table, emitter, .. } = self;
-        while let Some((place, quiet)) = table.pop_due(heard) {
+        while let Some(place) = table.pop_due(heard) {
             let Some((key, series)) = table.get(place) else { continue };
             let (device, measurement) = subject_of(key);
             let arrival = Arrival { clock: heard.until, precision: series.precision };
             Step { program, emitter, outlet, arrival }.quiet(
                 &Origin::new(device, measurement, program),
                 series,
-                quiet,
+                heard,
             );
             table.settle(place);
         }
@@ -139,7 +140,7 @@ impl Rules {
     pub fn restore(&mut self, key: &str, bytes: &[u8]) -> Result<(), String> {
         let place = self.table.restore(key, bytes)?;
         self.emitter.firing +=
-            usize::from(self.table.get(place).is_some_and(|(_, series)| series.is_firing()));
+            usize::from(self.table.get(place).is_some_and(|(_, series)| series.firing().is_some()));
         Ok(())
     }
 
@@ -170,60 +171,9 @@ impl Rules {
                 series.is_expected = true;
                 if series.alert.is_none() {
                     series.precision = arrival.precision;
-                    series.alert = Some(AlertState::Pending { since: None, wait: *after, last: None }.into());
+                    series.alert = AlertState::waiting(0, *after, None);
                 }
                 self.table.settle(place);
-            }
-        }
-    }
-
-    /// Gives up the state that does not fit the next definition, or all of it if there is none.
-    pub fn hand_over(
-        &mut self,
-        own: &Definition,
-        next: Option<(&Definition, &Self)>,
-        clock: Micros,
-        outlet: &mut dyn Outlet,
-    ) {
-        let next = next.map(|(definition, rules)| (definition, &rules.program));
-        let shape = |program: &Program| {
-            (program.windowing.map(|windowing| windowing.boundaries()), program.needs.aggregates.clone())
-        };
-        let identity = |definition: &Definition| {
-            let alert = definition
-                .alert
-                .as_ref()
-                .map(|alert| (alert.labels.clone(), alert.silent_for.map(|_| alert.per)));
-            (alert, definition.sinks.clone(), definition.into.clone())
-        };
-        let keeps_windows = next.is_some_and(|(_, program)| shape(program) == shape(&self.program));
-        let keeps_alerts = next.is_some_and(|(definition, _)| identity(definition) == identity(own));
-        for place in self.table.places() {
-            let Some((key, series)) = self.table.get(place) else { continue };
-            let watch = next.and_then(|(_, program)| program.watch_of(key));
-            let stays = next
-                .is_some_and(|(definition, _)| definition.path == own.path || covers(&definition.path, key))
-                && (watch.is_some() || !key.starts_with(WATCHED))
-                && (!series.is_expected || watch.is_some_and(|(_, is_expected)| is_expected));
-            if !(stays && keeps_alerts) {
-                series
-                    .take_firing()
-                    .into_iter()
-                    .for_each(|firing| self.emitter.resolve(firing, None, clock, outlet));
-            }
-            series.window.take_if(|_| !keeps_windows);
-            series.idle = next.and_then(|(_, program)| program.windowing?.idle);
-            if let Some((after, _)) = watch.filter(|_| !series.is_firing()) {
-                let last =
-                    if let Some(AlertState::Pending { last, .. }) = series.alert.take().map(|state| *state) {
-                        last
-                    } else {
-                        None
-                    };
-                series.alert = Some(AlertState::Pending { since: None, wait: after, last }.into());
-            }
-            if !stays {
-                self.table.remove(place);
             }
         }
     }

@@ -142,7 +142,11 @@ impl Program {
 
     /// Whether a point that is out of order must be skipped.
     pub fn needs_order(&self) -> bool {
-        self.windowing.is_some() || matches!(self.alarm, Some(Alarm { cause: Cause::Condition { .. }, .. }))
+        self.windowing.is_some() || self.has_condition()
+    }
+
+    pub fn has_condition(&self) -> bool {
+        matches!(self.alarm, Some(Alarm { cause: Cause::Condition { .. }, .. }))
     }
 }
 

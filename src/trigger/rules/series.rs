@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Precision;
+use crate::model::{Micros, Precision};
 use crate::trigger::alert::Firing;
 use crate::trigger::expression::Reading;
 use crate::trigger::summary::Summary;
-use crate::trigger::table::Entry;
+use crate::trigger::table::{Entry, due_after};
 use crate::trigger::window::Window;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub struct Series {
     pub earlier: Option<Box<Earlier>>,
     pub window: Option<Box<Window<Summary>>>,
     pub idle: Option<Duration>,
+    /// When a point last joined the window.
+    pub added_at: Micros,
     pub alert: Option<Box<AlertState>>,
     /// Listed in `expected`.
     pub is_expected: bool,
@@ -32,33 +34,52 @@ pub struct Earlier {
 
 #[derive(Serialize, Deserialize)]
 pub enum AlertState {
-    /// It fires once no point has come for `wait`. A condition has held since the time in nanoseconds.
+    /// It fires `wait` after it was `judged_at`. A condition has held since the time in nanoseconds.
     Pending {
         since: Option<i128>,
+        judged_at: Micros,
         wait: Duration,
         last: Option<Reading>,
     },
-    Firing(Box<Firing>),
+    Firing {
+        firing: Box<Firing>,
+        last: Option<Reading>,
+    },
+}
+
+impl AlertState {
+    /// An alert that needs nothing but time to fire.
+    pub fn waiting(judged_at: Micros, wait: Duration, last: Option<Reading>) -> Option<Box<Self>> {
+        Some(Self::Pending { since: None, judged_at, wait, last }.into())
+    }
+
+    pub fn last(&self) -> Option<&Reading> {
+        let (Self::Pending { last, .. } | Self::Firing { last, .. }) = self;
+        last.as_ref()
+    }
 }
 
 impl Series {
-    pub fn is_firing(&self) -> bool {
-        matches!(self.alert.as_deref(), Some(AlertState::Firing(_)))
+    pub fn firing(&self) -> Option<&Firing> {
+        if let Some(AlertState::Firing { firing, .. }) = self.alert.as_deref() { Some(firing) } else { None }
     }
 
     pub fn take_firing(&mut self) -> Option<Firing> {
         match *self.alert.take()? {
-            AlertState::Firing(firing) => Some(*firing),
+            AlertState::Firing { firing, .. } => Some(*firing),
             AlertState::Pending { .. } => None,
         }
     }
 
-    pub fn window_wait(&self) -> Option<Duration> {
-        self.idle.filter(|_| self.window.as_ref().is_some_and(|window| window.has_news()))
+    pub fn window_due(&self, heard_since: Micros) -> Option<Micros> {
+        let idle = self.idle.filter(|_| self.window.as_ref().is_some_and(|window| window.has_news()))?;
+        Some(due_after(self.added_at, idle, heard_since))
     }
 
-    pub fn alert_wait(&self) -> Option<Duration> {
-        if let Some(AlertState::Pending { wait, .. }) = self.alert.as_deref() { Some(*wait) } else { None }
+    /// While points join a window, its result will judge the alert.
+    pub fn alert_due(&self, heard_since: Micros) -> Option<Micros> {
+        let AlertState::Pending { judged_at, wait, .. } = self.alert.as_deref()? else { return None };
+        Some(due_after(self.added_at.max(*judged_at), *wait, heard_since))
     }
 }
 
@@ -75,13 +96,13 @@ impl Entry for Series {
             .map(|window| size_of::<Window<Summary>>() + window.slices_size() + window.contents.size());
         let alert = self.alert.as_deref().map(|alert| match alert {
             AlertState::Pending { last, .. } => size_of::<AlertState>() + text(last),
-            AlertState::Firing(firing) => firing.size(),
+            AlertState::Firing { firing, last } => firing.size() + text(last),
         });
         [earlier, window, alert].into_iter().flatten().sum()
     }
 
-    fn wait(&self) -> Option<Duration> {
-        self.window_wait().into_iter().chain(self.alert_wait()).min()
+    fn due(&self, heard_since: Micros) -> Option<Micros> {
+        self.window_due(heard_since).into_iter().chain(self.alert_due(heard_since)).min()
     }
 
     fn is_pinned(&self) -> bool {

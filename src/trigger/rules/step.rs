@@ -9,7 +9,7 @@ use tracing::warn;
 use super::program::{Alarm, Cause, Program};
 use super::series::{AlertState, Series};
 use crate::metrics::Skip;
-use crate::model::{Point, Value};
+use crate::model::{Heard, Micros, Point, Value};
 use crate::trigger::alert::{Firing, Subject};
 use crate::trigger::attributes::Attribute;
 use crate::trigger::expression::{Expression, Mismatch, Reading, Scope};
@@ -45,7 +45,7 @@ impl Step<'_> {
         let outcome = match series {
             Some(series) => self.with_state(origin, scope, series),
             None => self.filter(scope).and_then(|kept| {
-                if kept { self.result(origin, scope, &mut None).map(|()| true) } else { Ok(false) }
+                if kept { self.result(origin, scope, None).map(|()| true) } else { Ok(false) }
             }),
         };
         outcome.unwrap_or_else(|fault| {
@@ -68,7 +68,7 @@ impl Step<'_> {
         {
             self.emitter.out_of_order(reason, &point, precision, self.outlet);
             if program.windowing.is_none() && self.emitter.onward.is_some() && self.filter(scope)? {
-                self.emitter.pass_on(&point, precision);
+                self.result(origin, scope, None)?;
             }
             return Ok(false);
         }
@@ -81,7 +81,7 @@ impl Step<'_> {
         let is_kept = self.filter(scope)?;
         match &program.windowing {
             _ if !is_kept => {}
-            None => self.result(origin, scope, &mut series.alert)?,
+            None => self.result(origin, scope, Some(&mut series.alert))?,
             Some(windowing) => {
                 let each;
                 let arguments = match scope.value.filter(|_| !program.needs.computed_arguments) {
@@ -103,7 +103,7 @@ impl Step<'_> {
                     arguments,
                     &mut closed,
                 );
-                series.idle = windowing.idle;
+                (series.idle, series.added_at) = (windowing.idle, clock);
             }
         }
         if disorder.is_none() {
@@ -138,14 +138,19 @@ impl Step<'_> {
                 self.emitter.skip(Skip::Having);
                 return Ok(());
             }
-            self.result(origin, &scope, alert)
+            self.result(origin, &scope, Some(alert))
         });
         outcome.unwrap_or_else(|fault| self.mismatch(fault, &scope));
     }
 
-    /// For a point that was kept, or a window that was.
+    /// For a point that was kept, or a window that was. Without `alert` it is not judged.
     #[inline]
-    fn result(&mut self, origin: &Origin<'_>, scope: &Scope<'_>, alert: &mut AlertSlot) -> Result<(), Fault> {
+    fn result(
+        &mut self,
+        origin: &Origin<'_>,
+        scope: &Scope<'_>,
+        alert: Option<&mut AlertSlot>,
+    ) -> Result<(), Fault> {
         let (program, precision) = (self.program, self.arrival.precision);
         let value = match (&program.select, &program.alarm) {
             (Some(select), _) => select.value(scope).map_err(|mismatch| ("select", mismatch))?,
@@ -156,7 +161,7 @@ impl Step<'_> {
         };
         if let Some(alarm) = &program.alarm {
             let scope = &Scope { value: value.as_ref(), ..*scope };
-            self.judge(alarm, origin, scope, alert)?;
+            alert.map_or(Ok(()), |alert| self.judge(alarm, origin, scope, alert))?;
             scope.point().into_iter().for_each(|point| self.emitter.pass_on(&point, precision));
         } else if let Some(value) = value {
             let (device, measurement) = origin.destination(program);
@@ -184,8 +189,8 @@ impl Step<'_> {
         let nanos = self.arrival.precision.nanos(scope.timestamp);
         let since = match (alert.as_deref(), when.truth(scope).map_err(|mismatch| ("alert.when", mismatch))?)
         {
-            (Some(AlertState::Firing(_)), Some(true)) | (_, None) => return Ok(()),
-            (Some(AlertState::Firing(_)), Some(false)) if !holds("alert.clear", clear, scope)? => {
+            (Some(AlertState::Firing { .. }), Some(true)) | (_, None) => return Ok(()),
+            (Some(AlertState::Firing { .. }), Some(false)) if !holds("alert.clear", clear, scope)? => {
                 return Ok(());
             }
             (_, Some(false)) => {
@@ -197,7 +202,15 @@ impl Step<'_> {
         };
         let wait =
             hold.saturating_sub(Duration::from_nanos(u64::try_from(nanos - since).unwrap_or(u64::MAX)));
-        *alert = Some(AlertState::Pending { since: Some(since), wait, last: scope.reading() }.into());
+        *alert = Some(
+            AlertState::Pending {
+                since: Some(since),
+                judged_at: self.arrival.clock,
+                wait,
+                last: scope.reading(),
+            }
+            .into(),
+        );
         if wait.is_zero() {
             self.fire(origin, alert, scope.timestamp);
         }
@@ -210,13 +223,13 @@ impl Step<'_> {
             self.resolve(&mut series.alert, last.timestamp);
         }
         series.precision = self.arrival.precision;
-        series.alert = Some(AlertState::Pending { since: None, wait: after, last }.into());
+        series.alert = AlertState::waiting(self.arrival.clock, after, last);
     }
 
-    /// Does what is due once the series has been quiet for so long.
-    pub fn quiet(&mut self, origin: &Origin<'_>, series: &mut Series, quiet: Duration) {
-        let is_due = |wait: Option<Duration>| wait.is_some_and(|wait| wait <= quiet);
-        if is_due(series.window_wait())
+    /// Does what its timers call for.
+    pub fn quiet(&mut self, origin: &Origin<'_>, series: &mut Series, heard: Heard) {
+        let is_due = |due: Option<Micros>| due.is_some_and(|due| due <= heard.until);
+        if is_due(series.window_due(heard.since))
             && let Some((window, windowing)) = series.window.as_mut().zip(self.program.windowing.as_ref())
         {
             let aggregates = &self.program.needs.aggregates;
@@ -224,7 +237,7 @@ impl Step<'_> {
                 self.window(origin, summary, first, &mut series.alert)
             });
         }
-        if is_due(series.alert_wait()) {
+        if is_due(series.alert_due(heard.since)) {
             let timestamp = match series.alert.as_deref() {
                 Some(AlertState::Pending { since: Some(_), last: Some(last), .. }) => last.timestamp,
                 _ => self.arrival.precision.of_clock(self.arrival.clock),
@@ -239,14 +252,7 @@ impl Step<'_> {
         else {
             return;
         };
-        let subject = Subject {
-            device: origin.device,
-            measurement: origin.measurement,
-            timestamp: last.as_ref().map(|last| last.timestamp),
-            value: last.as_ref().map(|last| &last.value),
-            attribute_names: &self.program.attributes.names,
-            attributes: &origin.attributes,
-        };
+        let subject = origin.subject(self.program, last.as_ref());
         let (labels, (device, measurement)) =
             (alarm.wording.labels(&self.emitter.trigger, &subject), origin.destination(self.program));
         let firing = Firing {
@@ -257,11 +263,11 @@ impl Step<'_> {
             only: None,
         };
         self.emitter.fire(&firing, timestamp, self.outlet);
-        *alert = Some(AlertState::Firing(firing.into()).into());
+        *alert = Some(AlertState::Firing { firing: firing.into(), last }.into());
     }
 
     fn resolve(&mut self, alert: &mut AlertSlot, timestamp: i64) {
-        if let Some(AlertState::Firing(firing)) = alert.take().map(|state| *state) {
+        if let Some(AlertState::Firing { firing, .. }) = alert.take().map(|state| *state) {
             self.emitter.resolve(*firing, Some(timestamp), self.arrival.clock, self.outlet);
         }
     }
@@ -300,6 +306,17 @@ impl<'a> Origin<'a> {
             measurement: self.measurement,
             attributes: &self.attributes,
             ..Scope::default()
+        }
+    }
+
+    pub fn subject<'b>(&'b self, program: &'b Program, reading: Option<&'b Reading>) -> Subject<'b> {
+        Subject {
+            device: self.device,
+            measurement: self.measurement,
+            timestamp: reading.map(|reading| reading.timestamp),
+            value: reading.map(|reading| &reading.value),
+            attribute_names: &program.attributes.names,
+            attributes: &self.attributes,
         }
     }
 

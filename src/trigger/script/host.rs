@@ -203,7 +203,8 @@ impl Host {
         let (open, nanos) = (memory.window.get_or_insert_default(), precision.nanos(point.timestamp));
         let skipped = disorder(nanos, open.latest, clock, self.max_ahead);
         if skipped.is_none() {
-            (open.latest, open.precision, open.idle) = (Some(nanos), precision, windowing.idle);
+            (open.latest, open.precision) = (Some(nanos), precision);
+            (open.idle, open.added_at) = (windowing.idle, clock);
             let mut keep = |readings: &Readings, _| closed.push(readings.all.clone().into());
             open.window.add(
                 windowing,
@@ -266,6 +267,15 @@ fn thrown<T>(ctx: &Ctx<'_>, outcome: Refusal<T>) -> Result<T> {
 }
 
 fn wording(given: Option<Object<'_>>) -> Result<Wording> {
+    for (given, key) in given.iter().flat_map(|given| given.keys::<String>().map(move |key| (given, key))) {
+        let (key, known) = (key?, ["labels", "annotations"]);
+        if !known.contains(&key.as_str()) {
+            return thrown(
+                given.ctx(),
+                Err(format!("an alert has no `{key}`{}", suggest(&key, known.into_iter()))),
+            );
+        }
+    }
     let texts = |key: &str| -> Result<Texts> {
         let table =
             given.as_ref().map(|given| given.get::<_, Option<Object<'_>>>(key)).transpose()?.flatten();
@@ -289,6 +299,7 @@ pub fn install<'js>(ctx: &Ctx<'js>, shared: &SharedHost) -> Result<Object<'js>> 
     }
     define!(globals["emit"], host, move |point: Js<'js>, sink: Opt<Option<String>>| {
         let owned = point::from_js(&point)?;
+        point::refuse_other_series(&point)?;
         let emitted = host.borrow_mut().emit(owned, sink.0.flatten());
         thrown(point.ctx(), emitted)
     });

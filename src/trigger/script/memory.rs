@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Precision, Value};
+use crate::model::{Micros, Precision, Value};
 use crate::trigger::alert::Firing;
 use crate::trigger::expression::Reading;
-use crate::trigger::table::Entry;
+use crate::trigger::table::{Entry, due_after};
 use crate::trigger::window::{Contents, Window};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,6 +23,7 @@ pub struct OpenWindow {
     /// In nanoseconds.
     pub latest: Option<i128>,
     pub idle: Option<Duration>,
+    pub added_at: Micros,
     pub window: Window<Readings>,
 }
 
@@ -35,8 +36,9 @@ impl Entry for Memory {
         window + self.firing.as_deref().map_or(0, Firing::size)
     }
 
-    fn wait(&self) -> Option<Duration> {
-        self.window.as_ref().filter(|open| open.window.has_news())?.idle
+    fn due(&self, heard_since: Micros) -> Option<Micros> {
+        let open = self.window.as_ref().filter(|open| open.window.has_news())?;
+        Some(due_after(open.added_at, open.idle?, heard_since))
     }
 }
 

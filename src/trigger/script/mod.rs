@@ -2,6 +2,7 @@
 //!
 //! Its stored rows are the keys of its `state`, each after a `=` and as JSON, and those of its [`Memory`].
 
+mod caller;
 mod host;
 mod memory;
 mod point;
@@ -18,11 +19,10 @@ use super::expression::Reading;
 use super::output::Emitter;
 use super::window::Windowing;
 use super::{Arrival, Changed, Definition, Outlet, ScriptFile, Surroundings};
-use crate::metrics::Skip;
 use crate::model::{Batch, Heard, Micros, Point, path};
+use caller::Caller;
 use host::{Effect, Host, SharedHost};
 use memory::{Memory, Readings};
-use point::OwnedPoint;
 use sandbox::{Api, Sandbox};
 
 const STATE_PREFIX: &str = "=";
@@ -75,33 +75,31 @@ impl Script {
             .map(|(column, is_chosen)| (column, column.name(), is_chosen))
             .collect();
         let device = batch.device();
-        sandbox.enter(|api| {
-            let Ok(make) = api.prelude.get::<_, Function<'_>>("makePoint") else { return };
-            let Some((function, is_batch)) = hook(&api, "fire")
-                .map(|fire| (fire, false))
-                .or_else(|| Some((hook(&api, "fireBatch")?, true)))
-            else {
-                return;
-            };
-            let caller = Caller { sandbox, host, make, function, is_batch, arrival };
-            let mut group = Vec::new();
-            for (row, timestamp) in batch.times().enumerate().take_while(|_| !abort.is_cancelled()) {
-                for (column, measurement, is_chosen) in &columns {
-                    match column.get(row).map(|value| Point { device, measurement, timestamp, value }) {
-                        Some(point) if *is_chosen => group.push(point),
-                        Some(point) => emitter.pass_on(&point, arrival.precision),
-                        None => {}
-                    }
-                    if group.len() == if is_batch { MAX_BATCH_LEN } else { 1 } {
-                        caller.fire(&group, emitter, outlet);
-                        group.clear();
-                    }
+        let cells = batch.times().enumerate().flat_map(|(row, timestamp)| {
+            columns.iter().filter_map(move |(column, measurement, is_chosen)| {
+                Some((Point { device, measurement, timestamp, value: column.get(row)? }, *is_chosen))
+            })
+        });
+        let mut cells = cells.take_while(|_| !abort.is_cancelled()).fuse();
+        let mut until_a_failure = |api: Api<'_>| {
+            let caller = Caller::new(&api, sandbox, host, arrival)?;
+            let (mut group, max_len) = (Vec::new(), if caller.is_batch { MAX_BATCH_LEN } else { 1 });
+            loop {
+                group.clear();
+                while group.len() < max_len
+                    && let Some((point, is_chosen)) = cells.next()
+                {
+                    if is_chosen { group.push(point) } else { emitter.pass_on(&point, arrival.precision) }
+                }
+                if group.is_empty() {
+                    return None;
+                } else if let Err(reason) = caller.fire(&group, emitter, outlet) {
+                    emitter.dead_letter(reason, &group, outlet);
+                    return Some(());
                 }
             }
-            if !group.is_empty() {
-                caller.fire(&group, emitter, outlet);
-            }
-        });
+        };
+        while sandbox.enter(&mut until_a_failure).flatten().is_some() {}
         self.evict(None, outlet);
     }
 
@@ -143,7 +141,7 @@ impl Script {
 
     fn close_idle(&self, heard: Heard) -> Option<Idle> {
         let host = &mut *self.host.borrow_mut();
-        let (place, _) = host.table.pop_due(heard)?;
+        let place = host.table.pop_due(heard)?;
         let (key, memory) = host.table.get(place)?;
         let (open, mut windows) = (memory.window.as_mut()?, Vec::new());
         let (number, series, windowing) = window_of(&host.windows, key)?;
@@ -181,7 +179,11 @@ impl Script {
             self.announce("onDrop", clock, outlet);
             self.clear_state();
         }
-        let keeps_alerts = next.is_some_and(|next| (&next.sinks, &next.path) == (&own.sinks, &own.path));
+        // Another script, or other attributes, might never resolve an alert by its present labels.
+        let keeps_alerts = next.is_some_and(|next| {
+            (&next.script, &next.with, &next.overrides) == (&own.script, &own.with, &own.overrides)
+                && (&next.sinks, &next.path) == (&own.sinks, &own.path)
+        });
         let table = &mut self.host.borrow_mut().table;
         for place in table.places() {
             if next.is_none()
@@ -303,56 +305,6 @@ struct Idle {
     series: String,
     windows: Vec<Vec<Reading>>,
     arrival: Arrival,
-}
-
-/// Calls `fire` or `fireBatch`.
-struct Caller<'a, 'js> {
-    sandbox: &'a Sandbox,
-    host: &'a SharedHost,
-    make: Function<'js>,
-    function: Function<'js>,
-    is_batch: bool,
-    arrival: Arrival,
-}
-
-impl Caller<'_, '_> {
-    fn fire(&self, points: &[Point<'_>], emitter: &mut Emitter, outlet: &mut dyn Outlet) {
-        emitter.tally.points_in += points.len() as u64;
-        let (is_before, precision) = (emitter.onward.is_some(), self.arrival.precision);
-        let called = self.sandbox.guarded(self.function.ctx(), || {
-            let objects = points
-                .iter()
-                .map(|point| point::to_js(&self.make, point, precision))
-                .collect::<Result<Vec<_>, _>>()?;
-            match objects.first() {
-                Some(object) if !self.is_batch => sandbox::call(&self.function, (object.clone(),)),
-                _ => sandbox::call(&self.function, (objects.clone(),)),
-            }?;
-            let survivor = |object: &Object<'_>| {
-                (!object.get::<_, bool>("dropped")?).then(|| point::from_js(object)).transpose()
-            };
-            objects.iter().filter(|_| is_before).map(survivor).collect::<Result<Vec<_>, _>>()
-        });
-        let called = called.and_then(|survivors: Vec<Option<OwnedPoint>>| {
-            let changed = survivors.iter().zip(points).filter_map(|(survivor, point)| {
-                survivor.as_ref().filter(|survivor| {
-                    (&*survivor.device, &*survivor.measurement) != (point.device, point.measurement)
-                })
-            });
-            changed
-                .into_iter()
-                .try_for_each(|point| self.host.borrow().check_onward(&point.device, &point.measurement))?;
-            for survivor in survivors {
-                match survivor {
-                    Some(point) => emitter.pass_on(&point.borrowed(), precision),
-                    None => emitter.skip(Skip::Dropped),
-                }
-            }
-            Ok(())
-        });
-        conclude(called, self.host, emitter, outlet)
-            .unwrap_or_else(|reason| emitter.dead_letter(reason, points, outlet));
-    }
 }
 
 fn hook<'js>(api: &Api<'js>, name: &str) -> Option<Function<'js>> {

@@ -79,6 +79,17 @@ pub fn from_js(point: &Js<'_>) -> Result<OwnedPoint> {
     })
 }
 
+/// A copy has no `series`, so one that differs was set by the script, to no effect.
+pub fn refuse_other_series(point: &Js<'_>) -> Result<()> {
+    let text = |key: &str| point.as_object().map_or(Ok(None), |point| point.get::<_, Option<String>>(key));
+    match (text("series")?, text("device")?, text("measurement")?) {
+        (Some(series), Some(device), Some(measurement)) if series != format!("{device}.{measurement}") => {
+            Err(Exception::throw_type(point.ctx(), "set a point's device and measurement, not its series"))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn exact_digits(number: &Js<'_>) -> Result<Option<String>> {
     Ok(match number.as_number() {
         Some(number) => (number.fract() == 0.0 && number.abs() <= MAX_SAFE_INTEGER as f64)

@@ -87,12 +87,32 @@ impl Sandbox {
         Ok(sandbox)
     }
 
-    /// `None` only if the engine cannot give back its own values.
+    /// `work` must end at a call that fails. `None` only if the engine cannot give back its own values.
     pub fn enter<T>(&self, work: impl for<'js> FnOnce(Api<'js>) -> T) -> Option<T> {
         let [prelude, hooks] = self.api.clone()?;
-        self.context.with(|ctx| {
+        let result = self.context.with(|ctx| {
             Some(work(Api { prelude: prelude.restore(&ctx).ok()?, hooks: hooks.restore(&ctx).ok()? }))
-        })
+        });
+        if self.context.runtime().is_job_pending() {
+            self.discard_jobs();
+        }
+        result
+    }
+
+    /// A call that failed can leave promise jobs, which must not run as part of the next. The engine
+    /// cannot drop them, but without stack and memory each fails at once and adds none.
+    fn discard_jobs(&self) {
+        let runtime = self.context.runtime();
+        runtime.set_max_stack_size(1);
+        runtime.set_memory_limit(1);
+        self.context.with(|ctx| {
+            while let Err(failed) = ctx.drain_jobs() {
+                let _expected = failed.into_value(&ctx);
+            }
+            let _of_an_enqueue = ctx.catch();
+        });
+        runtime.set_max_stack_size(MAX_STACK_LEN);
+        runtime.set_memory_limit(self.file.max_memory as usize);
     }
 
     /// Runs a function of the prelude, with room to work though the script has used up its own.

@@ -114,3 +114,30 @@ fn expiry_resolves_the_alert_of_a_device_that_is_gone_unless_it_is_expected() {
     );
     assert_eq!(rig.metrics.alerts_firing.get(), 1);
 }
+
+#[test]
+fn a_point_that_says_nothing_does_not_put_off_a_timer() {
+    for keys in [
+        "where = 'kept.value IS NULL'\nalert = { when = 'value > 100', for = '30s' }",
+        "alert = { when = 'nullif(value, 1) > 100', for = '30s' }",
+        "where = 'value > 1'\nwindow = { time = '1h', idle = '30s' }\nalert.when = 'max(value) > 100'",
+    ] {
+        let mut rig = paging(keys);
+        rig.write(SERIES, &[(0, 150.0)]);
+        (1..5).for_each(|time| _ = rig.wait("10s").write(SERIES, &[(time * 10_000, 1.0)]));
+        assert_eq!(rig.take(&["startsAt"]), json!(["2026-01-01T00:00:30Z"]), "{keys}");
+    }
+}
+
+#[test]
+fn after_an_outage_timers_come_before_expiry() {
+    let mut rig = paging("state.expire_after = '1d'\nalert.silent_for = '2h'");
+    rig.write(SERIES, &[(1, 1.0)]).simulation.wait(micros(std::time::Duration::from_hours(48)), true);
+    assert_eq!(rig.wait("25h").statuses(), json!(["firing"]));
+    assert_eq!(rig.wait("1h").statuses(), json!(["resolved"]));
+
+    let mut rig = paging("state.expire_after = '1d'\nalert.when = 'true'");
+    rig.write(SERIES, &[(1, 1.0)]).simulation.wait(micros(std::time::Duration::from_hours(48)), true);
+    assert_eq!(rig.wait("59m").statuses(), json!(["firing"]));
+    assert_eq!(rig.wait("1m").statuses(), json!(["resolved"]));
+}

@@ -46,11 +46,12 @@ fn a_point_that_the_logic_fails_on_is_dead_lettered_and_not_stored() {
 #[test]
 fn an_alert_lets_every_point_through_late_ones_too() {
     let mut rig = Rig::of(
-        &(WAY_IN.to_owned() + &before("t", "root.sg", "alert.when = 'value > 1'\nsinks = ['pager']")),
+        &(WAY_IN.to_owned()
+            + &before("t", "root.sg", "select = 'value + 1'\nalert.when = 'value > 1'\nsinks = ['pager']")),
         "",
     );
     rig.write("root.sg.d.s", &[(2, 2.0), (1, 0.0)]);
-    assert_eq!(rig.take(&["sink", "timestamp"]), json!([["pager", null], ["local", 2], ["local", 1]]));
+    assert_eq!(rig.take(&["sink", "value"]), json!([["pager", null], ["local", 3.0], ["local", 1.0]]));
 }
 
 #[test]

@@ -162,41 +162,62 @@ fn a_checkpoint_holds_only_what_changed() {
     }
 }
 
-/// Writes 5 under the first definition and 7 under the second. Returns what the change and the 7 put out.
+/// Writes 5 under the first definition. Returns what the change puts out, then an hour, and then a 7.
 fn after_a_change(first: &str, second: Option<&str>, script: &str) -> String {
-    let write = |value| (START, Frame::Points(batches_of(&[("root.sg.d.s", value, Value::Int64(value))])));
+    let hour_later = START + 3_600_000_000;
+    let write = |value| Frame::Points(batches_of(&[("root.sg.d.s", value, Value::Int64(value))]));
     let (mut old, mut new) =
         (stage(definition(first, script)), second.map(|keys| stage(definition(keys, script))));
-    read(&mut old, &write(5), &mut Recorder::default());
+    old.start(Arrival { clock: START, ..Arrival::default() }, &mut Recorder::default());
+    read(&mut old, &(START, write(5)), &mut Recorder::default());
     let mut recorder = Recorder::default();
     old.hand_over(new.as_mut(), START, &mut recorder).unwrap();
-    new.iter_mut().for_each(|new| read(new, &write(7), &mut recorder));
-    Vec::from_iter(
-        recorder
-            .0
-            .iter()
-            .filter_map(|line| line.strip_prefix("out")?.split("value: ").nth(1)?.strip_suffix(" }")),
-    )
-    .join(" ")
+    if let Some(new) = &mut new {
+        read(new, &(hour_later, Frame::Tick { since: START }), &mut recorder);
+        recorder.0.push("out value: | }".into());
+        read(new, &(hour_later, write(7)), &mut recorder);
+    }
+    let values = recorder
+        .0
+        .iter()
+        .filter_map(|line| line.strip_prefix("out")?.split("value: ").nth(1)?.strip_suffix(" }"));
+    Vec::from_iter(values.map(|value| value.split(['(', ')']).nth(1).unwrap_or(value))).join(" ")
 }
 
 #[test]
 fn a_changed_trigger_keeps_the_state_that_still_fits() {
-    let (window, alert) = ("window.size = 2\nselect = 'sum(value)'", "alert.when = 'value > 1'");
-    assert_eq!(after_a_change(window, Some(&format!("{window}\nhaving = 'true'")), ""), "Int64(12)");
-    assert_eq!(after_a_change(window, Some(&window.replace("sum", "max")), ""), "");
-    assert_eq!(after_a_change(alert, Some("alert.when = 'value > 2'"), ""), "");
-    assert_eq!(
-        after_a_change(alert, Some(&format!("{alert}\nalert.labels.a = 'b'")), ""),
-        "Boolean(false) Boolean(true)"
-    );
-    assert_eq!(after_a_change(alert, None, ""), "Boolean(false)");
+    let window = "window.size = 2\nselect = 'sum(value * k)'\nwith.k = 1";
+    let alert = "alert.when = 'value > lo'\nalert.labels.a = '{{.x}}'\nwith = { lo = 1, x = 1 }";
+    let pending = &*format!("{alert}\nalert.for = '1m'");
+    let expected = "alert.silent_for = '1m'\nalert.expected = ['root.sg.d', 'root.sg.never']";
+    for (first, from, to, outputs) in [
+        (window, "with", "having = 'true'\nwith.a = 0\nwith", "| 12"),
+        (window, "sum", "max", "|"),
+        (alert, "lo = 1", "lo = 2", "|"),
+        (alert, "x = 1", "x = 2", "false true |"),
+        (alert, "with", "sinks = ['out']\nwith", "false true |"),
+        (alert, "lo = 1, x = 1", "lo = 6, x = 2", "false | true"),
+        (alert, "alert.when = 'value > lo'", "alert.silent_for = '1m'", "false |"),
+        (pending, "x = 1", "x = 2", "true |"),
+        (pending, "lo = 1", "lo = 100", "|"),
+        (pending, "1m", "2h", "|"),
+        (expected, "'root.sg.d', 'root.sg.never'", "", "true | false"),
+        (expected, "1m", "2h", "|"),
+    ] {
+        assert_eq!(after_a_change(first, Some(&first.replace(from, to)), ""), outputs, "{first}: {to}");
+    }
+    assert_eq!(after_a_change(alert, None, ""), "false");
 
     let script = "function fire(p) { raise(p); emit({ ...p, value: state.sum = (state.sum ?? 0) + p.value }) }
                   function onDrop() { emit({ device: 'root.d', measurement: 's', timestamp: 0, value: -state.sum }) }";
-    assert_eq!(
-        after_a_change("script = 't.js'", Some("script = 't.js'\nwith.a = 1"), script),
-        "Double(12.0)"
-    );
-    assert_eq!(after_a_change("script = 't.js'", None, script), "Double(-5.0) Boolean(false)");
+    let with_script = |more: Option<&str>| {
+        after_a_change(
+            "script = 't.js'",
+            more.map(|more| format!("script = 't.js'\n{more}")).as_deref(),
+            script,
+        )
+    };
+    assert_eq!(with_script(Some("max_ahead = '1h'")), "| 12.0");
+    assert_eq!(with_script(Some("with.a = 1")), "false | true 12.0");
+    assert_eq!(with_script(None), "-5.0 false");
 }

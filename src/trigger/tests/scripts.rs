@@ -119,6 +119,11 @@ fn time_memory_and_stack_are_limited_and_the_next_point_goes_on() {
         ("for (;;) try { for (;;) {} } catch {}", "more than script_timeout"),
         ("/^(a+)+$/.test('a'.repeat(99) + 'b')", "more than script_timeout"),
         ("(function again() { Promise.resolve().then(again) })()", "more than script_timeout"),
+        (
+            "const again = () => { for (const _ of [1, 2]) Promise.resolve().then(again, again) }; again()",
+            "more than script_",
+        ),
+        ("Promise.resolve().then(() => emit(p)); throw 'early'", "t.js: early"),
         ("for (const all = []; ; ) all.push('x'.repeat(99999))", "more than script_memory, 4.0 MiB"),
         ("new ArrayBuffer(1e9)", "more than script_memory"),
         ("(function deeper() { deeper() })()", "Maximum call stack size exceeded"),
@@ -126,9 +131,9 @@ fn time_memory_and_stack_are_limited_and_the_next_point_goes_on() {
     ] {
         let script = format!("function fire(p) {{ if (p.value == 1) {{ {runaway} }} emit(p) }}");
         let mut rig = Rig::script("script_timeout = '100ms'\nscript_memory = '4MiB'", &script);
-        let reason = rig.write_times([1]).take(&["dead_letter"]).to_string();
-        assert!(reason.contains(expected), "{runaway}: {reason}");
-        assert_eq!(rig.write_times([2]).take(&["value", "dead_letter"]), json!([[2, null]]), "{runaway}");
+        let outputs = rig.write_times([1, 2]).take(&["value", "dead_letter"]);
+        let [failed, next] = outputs.as_array().unwrap().as_slice() else { panic!("{runaway}: {outputs}") };
+        assert!(failed.to_string().contains(expected) && *next == json!([2, null]), "{runaway}: {outputs}");
     }
 }
 
@@ -211,4 +216,14 @@ fn a_point_that_would_come_back_to_the_script_is_refused_as_it_is_emitted() {
             null,
         ])
     );
+}
+
+#[test]
+fn a_key_that_would_have_no_effect_is_an_error() {
+    assert_eq!(
+        result_of("", "raise(p, { label: {} })"),
+        "t.js:2: Error: an alert has no `label`; did you mean `labels`?"
+    );
+    let refusal = "t.js:2: TypeError: set a point's device and measurement, not its series";
+    assert_eq!(result_of("", "emit({ ...p, series: 'root.x.y' })"), refusal);
 }
