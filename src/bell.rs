@@ -16,6 +16,11 @@ impl Bell {
         waiters.notify_one();
     }
 
+    /// Whether anybody else has it.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     pub fn wait(&self, timeout: Duration) {
         let (rung, waiters) = &*self.0;
         let mut rung = rung.lock();

@@ -3,8 +3,8 @@
 //! The product is the `afterwrite` command, and this library only its inside. A point passes through
 //! the modules in this order: a `source` reads it, the `journal` makes it durable, the `runtime`
 //! matches and queues it, after any `trigger` logic, and a `sink` delivers it.
-//! `model` has what they all speak of, and `store`
-//! what they must remember.
+//! `model` has what they all speak of, `store`
+//! what they must remember, and `control` changes it all while it runs.
 
 #![deny(clippy::indexing_slicing)]
 
@@ -12,6 +12,7 @@ mod admin;
 mod bell;
 mod cli;
 mod config;
+mod control;
 mod journal;
 mod metrics;
 mod model;
@@ -22,6 +23,7 @@ mod sink;
 mod source;
 mod sql;
 mod store;
+mod stream;
 #[cfg(test)]
 mod testing;
 mod throttle;

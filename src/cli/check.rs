@@ -22,7 +22,8 @@ pub struct Arguments {
 
 pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
     let config = arguments.file.load()?;
-    let sinks = build_sinks(&config)?;
+    let sinks = build_sinks(&config, None).map_err(|invalid| config.places.locate(&invalid))?.by_name;
+    config.admin_acceptor()?;
     let mut warnings = config.warnings();
     if config.general.data_dir.is_none() {
         warnings.push("data_dir is not set, so only `run --once` can use this file".into());
@@ -82,11 +83,10 @@ async fn reach(source: Planned) -> Result<(), String> {
             tailer.problem().map_or(Ok(()), |problem| Err(problem.into()))
         }
         Planned::Broker(settings) => {
-            let dialer = settings
-                .broker()
-                .and_then(|broker| broker.dialer())
-                .map_err(|invalid| invalid.to_string())?;
-            dialer.probe().await.map_err(|cause| cause.to_string())
+            for dialer in settings.dialers().map_err(|invalid| invalid.to_string())? {
+                dialer.probe().await.map_err(|cause| cause.to_string())?;
+            }
+            Ok(())
         }
     }
 }

@@ -2,9 +2,12 @@
 
 mod check;
 mod logging;
+mod reload;
+mod remote;
 mod run;
 mod tail;
 mod test;
+mod user;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -27,6 +30,15 @@ enum Command {
     Test(test::Arguments),
     /// Print the points in an IoTDB WAL folder, one JSON object a line
     Tail(tail::Arguments),
+    /// Run statements on a running afterwrite, or open a prompt
+    #[command(visible_alias = "query")]
+    Sql(remote::sql::Arguments),
+    /// List, show, resend or drop the records that were refused
+    DeadLetters(remote::dead_letters::Arguments),
+    /// Send a trigger's past from the journal again
+    Replay(remote::replay::Arguments),
+    /// Print a user's table for the configuration, with a hashed password or a new token
+    User(user::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -55,9 +67,15 @@ pub fn main() -> ExitCode {
         Command::Check(arguments) => on_one_thread(check::check(arguments)),
         Command::Test(arguments) => test::test(arguments),
         Command::Tail(arguments) => tail::tail(arguments),
+        Command::Sql(arguments) => on_one_thread(remote::sql::sql(arguments)),
+        Command::DeadLetters(arguments) => on_one_thread(remote::dead_letters::dead_letters(arguments)),
+        Command::Replay(arguments) => on_one_thread(remote::replay::replay(arguments)),
+        Command::User(arguments) => user::user(arguments),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
-    if !logging::fatal(&error) {
+    let has_no_reader =
+        error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe);
+    if !has_no_reader && !logging::fatal(&error) {
         let _nobody_to_tell = writeln!(io::stderr(), "error: {error:#}");
     }
     ExitCode::from(if error.is::<ConfigError>() || error.is::<BadUsage>() { 2 } else { 1 })

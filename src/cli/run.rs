@@ -1,19 +1,19 @@
 //! `afterwrite run`
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing::{info, warn};
+use tokio::task::spawn_blocking;
+use tracing::info;
 
+use super::reload::Reloader;
 use super::{BadUsage, ConfigFile, logging};
-use crate::admin::Admin;
+use crate::admin::Server;
 use crate::config::{Config, WhenFull};
+use crate::control::Control;
 use crate::metrics::Metrics;
-use crate::runtime::{Plan, Runtime};
-use crate::setting::Invalid;
+use crate::setting::{Invalid, ReadFiles};
 use crate::source::SourceSettings;
 use crate::source::iotdb_wal::Until;
 
@@ -27,42 +27,45 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let signals = StopSignals::listen()?;
+    let (signals, hangup) =
+        (StopSignals::listen()?, (!arguments.once).then(|| signal(SignalKind::hangup())).transpose()?);
     let config = arguments.file.load()?;
     logging::start(config.general.log);
-    config.warnings().iter().for_each(|warning| warn!("{warning}"));
-    if arguments.once { once(config, signals).await } else { serve(config, signals).await }
+    match hangup {
+        Some(hangup) => serve(arguments.file.config, config, signals, hangup).await,
+        None => once(config, signals).await,
+    }
 }
 
-async fn serve(config: Config, mut signals: StopSignals) -> anyhow::Result<()> {
-    let missing = || {
-        config
-            .places
-            .locate(&Invalid::new("data_dir", "is missing; name a folder on a disk that outlasts restarts"))
-    };
-    let data_dir = config.general.data_dir.clone().ok_or_else(missing)?;
-    let listen = config.general.admin.listen;
+async fn open(config: Config, data_dir: PathBuf, metrics: Metrics, until: Until) -> anyhow::Result<Control> {
+    let files = ReadFiles::take();
+    spawn_blocking(move || Control::open(config, files, &data_dir, metrics, until)).await?
+}
+
+async fn serve(
+    path: PathBuf,
+    config: Config,
+    mut signals: StopSignals,
+    hangup: Signal,
+) -> anyhow::Result<()> {
+    let missing = Invalid::new("data_dir", "is missing; name a folder on a disk that outlasts restarts");
+    let data_dir = config.general.data_dir.clone().ok_or_else(|| config.places.locate(&missing))?;
     let metrics = Metrics::default();
     metrics.add_process();
-    let mut runtime = Runtime::open(Plan::new(config)?, &data_dir, metrics.clone())?;
-
-    let ready = Arc::new(AtomicBool::new(false));
-    let admin = Admin { ready: ready.clone(), metrics, delivery: runtime.delivery_state() };
+    let control = open(config, data_dir.to_path_buf(), metrics, Until::Stopped).await?;
+    let mut server = Server::new(&control);
+    let ready = server.readiness();
     let running = async {
-        let listener = TcpListener::bind(listen)
-            .await
-            .with_context(|| format!("cannot listen on {listen}, which is admin.listen"))?;
-        info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "serving /metrics, /healthz and /readyz");
-        tokio::spawn(admin.serve(listener));
-        runtime.start_sources(Until::Stopped).await?;
-        ready.store(true, Relaxed);
+        server.listen(&control.config()).await?;
+        control.start_sources().made().await?;
+        ready.set(true);
         info!("ready");
-        std::future::pending().await
+        Reloader { path, control: control.clone(), server }.run(hangup).await
     };
     let outcome: anyhow::Result<()> = signals.interrupt(running).await.unwrap_or(Ok(()));
-    ready.store(false, Relaxed);
+    ready.set(false);
     info!("stopping");
-    runtime.stop(signals.next()).await?;
+    control.into_runtime().await?.stop(signals.next()).await?;
     info!("stopped");
     outcome
 }
@@ -85,9 +88,11 @@ async fn once(mut config: Config, mut signals: StopSignals) -> anyhow::Result<()
             scratch.path().into()
         }
     };
-    let mut runtime = Runtime::open(Plan::new(config)?, &data_dir, Metrics::default())?;
+    let control = open(config, data_dir, Metrics::default(), Until::CaughtUp).await?;
+    let first_attempts = control.start_sources();
+    let mut runtime = control.into_runtime().await?;
     let running = async {
-        runtime.start_sources(Until::CaughtUp).await?;
+        first_attempts.made().await?;
         runtime.caught_up().await;
         Ok(())
     };

@@ -1,14 +1,16 @@
 //! The keys of a trigger's table that give it logic.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Component, Path};
 
 use serde::Deserialize;
 
 use super::Config;
 use crate::model::Pattern;
-use crate::setting::{self, FilePath, Invalid, Period, Size};
-use crate::trigger::{AlertSettings, Definition, Recipient, ScriptFile, StateLimits, Texts, WindowSettings};
+use crate::setting::{self, FilePath, Invalid, Period, ReadFiles, Size};
+use crate::trigger::{
+    AlertSettings, Definition, Pause, Recipient, ScriptFile, StateLimits, Texts, WindowSettings,
+};
 
 pub(super) const KEYS: [&str; 14] = [
     "where",
@@ -78,7 +80,7 @@ impl Logic {
         });
         let script = self.script.map(|name| {
             Ok(ScriptFile {
-                text: read_script(&name, &config.general.trigger_root_dir)
+                text: read_within(&name, &config.general.trigger_root_dir)
                     .map_err(|problem| Invalid::new("script", problem))?,
                 name,
                 timeout: self.script_timeout.positive("script_timeout")?,
@@ -104,19 +106,28 @@ impl Logic {
             script: script.transpose()?,
             max_ahead: self.max_ahead.0,
             state: self.state,
+            pause: Pause::Never,
         })
     }
 }
 
 /// Links are followed first, so that none leads out of the folder.
-fn read_script(name: &str, root: &FilePath) -> Result<String, String> {
+pub(super) fn read_within(name: &str, root: &FilePath) -> Result<String, String> {
+    let outside = || format!("lies outside trigger_root_dir, which is {}", root.display());
+    // Told by the name alone, so that the answer says nothing of other files.
+    if Path::new(name).components().any(|part| part == Component::ParentDir)
+        || !root.join(name).starts_with(&**root)
+    {
+        return Err(outside());
+    }
     let resolved =
         |path: &Path| path.canonicalize().map_err(|cause| format!("cannot read {}: {cause}", path.display()));
+    ReadFiles::note(&root.join(name));
     let path = resolved(&root.join(name))?;
     if !path.starts_with(resolved(root)?) {
-        return Err(format!("lies outside trigger_root_dir, which is {}", root.display()));
+        return Err(outside());
     } else if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_SCRIPT_LEN) {
         return Err(format!("{} is not a file of at most {} MiB", path.display(), MAX_SCRIPT_LEN >> 20));
     }
-    FilePath::from(path).read_text()
+    FilePath::from(root.join(name)).read_text()
 }

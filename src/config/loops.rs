@@ -44,6 +44,20 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
         triggers.iter().map(|(name, trigger)| (name.to_string(), trigger.selector.path.clone())).collect(),
         readers,
     );
+    // A stream's series do not follow from the paths that were published to it.
+    let streams =
+        Vec::from_iter(config.sources.iter().filter_map(|(name, source)| Some((name, source.only()?))));
+    for (name, trigger) in triggers.iter().filter(|_| !streams.is_empty()) {
+        for sink in &trigger.sinks {
+            let reached = reached(config, sink);
+            for (stream, series) in streams.iter().filter(|(stream, _)| reached.contains(stream)) {
+                feedback.add_pattern(name, &Way::Sink(sink.clone()), series).map_err(|around| {
+                    let problem = format!("what it sends to {sink} comes back to it through the stream {stream} ({around}); {ADVICE}");
+                    Invalid::new(&format!("triggers.{name}"), problem)
+                })?;
+            }
+        }
+    }
     for (name, Trigger { logic, findings, selector, is_before, .. }) in triggers {
         let sinks =
             logic.sinks.iter().filter(|sink| !sink.takes_alerts).map(|sink| Way::Sink(sink.name.clone()));
@@ -68,6 +82,13 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
     Ok(feedback)
 }
 
+impl Config {
+    /// Whether what a sink is sent becomes series of a database or a source.
+    pub fn comes_back(&self, sink: &String) -> bool {
+        self.sinks.get(sink).is_some_and(|sink| sink.writes_back()) || !reached(self, sink).is_empty()
+    }
+}
+
 /// The sources in which a sink's output shows, also by way of their stores.
 fn reached<'a>(config: &'a Config, sink: &'a String) -> BTreeSet<&'a String> {
     let (mut sources, mut sinks) = (BTreeSet::new(), vec![sink]);
@@ -84,6 +105,6 @@ fn reached<'a>(config: &'a Config, sink: &'a String) -> BTreeSet<&'a String> {
 fn publishes_to(config: &Config, sink: &str, source: &SourceSettings) -> bool {
     let sink = config.sinks.get(sink).filter(|sink| !sink.takes_alerts()).map(|sink| &sink.kind);
     let (Some(SinkKind::Mqtt(sink)), SourceSettings::Mqtt(source)) = (sink, source) else { return false };
-    let same_broker = matches!((sink.broker(), source.broker()), (Ok(a), Ok(b)) if a.is_same_server(&b));
+    let same_broker = matches!((sink.broker(), source.brokers()), (Ok(a), Ok(all)) if all.iter().any(|b| a.is_same_server(b)));
     same_broker && source.filters().any(|filter| sink.may_publish_to(filter))
 }

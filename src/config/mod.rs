@@ -1,19 +1,24 @@
 //! Loads and checks the configuration.
 //!
-//! `tree` turns the file and the environment into one tree of values, `sections`, `sink`, `trigger`
-//! and `logic` give its parts their types, and `places` tells the user where an error is.
+//! `tree` turns the file and the environment into one tree of values, and `statements` turns SQL into the
+//! same tables. `sections`, `sink`, `trigger`, `logic`, `stream` and `users` give the parts their types, and
+//! `places` tells the user where an error is.
 
+mod kuiper;
 mod logic;
 mod loops;
 mod places;
 mod sections;
 mod sink;
+mod statements;
 mod stores;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod tree;
 mod trigger;
 mod typed;
+mod users;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,29 +26,37 @@ use std::sync::Arc;
 
 pub use places::{ConfigError, Places};
 pub use sections::{General, JournalSettings, LogFormat, LogLevel, LogSettings, WhenFull};
+pub use statements::place_of;
 pub use stores::before_name;
+pub use stream::StreamInfo;
 pub use trigger::{QueueSettings, Trigger};
+pub use users::{Privilege, TOKEN_HASH_PREFIX, User, token_hash};
 
-use crate::setting::{FilePath, Invalid};
+use crate::net::ServerTls;
+use crate::setting::{FilePath, Invalid, ReadFiles};
 use crate::sink::SinkSettings;
 use crate::source::SourceSettings;
 use crate::trigger::Feedback;
 use tree::{Environment, Table};
 use typed::{named_tables, take_type, typed};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Config {
     pub general: General,
+    /// With the streams.
     pub sources: BTreeMap<String, SourceSettings>,
+    pub streams: BTreeMap<String, StreamInfo>,
+    pub users: BTreeMap<String, User>,
     pub sinks: BTreeMap<String, SinkSettings>,
     pub triggers: BTreeMap<String, Trigger>,
     pub feedback: Arc<Feedback>,
     /// For errors that show only when a setting is put to use.
-    pub places: Places,
+    pub places: Arc<Places>,
 }
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        ReadFiles::note(path);
         let text = std::fs::read_to_string(path);
         let text = text.map_err(|cause| ConfigError(format!("cannot read {}: {cause}", path.display())))?;
         let variables = std::env::vars_os()
@@ -61,16 +74,24 @@ impl Config {
         let sources = named_tables(&mut tree, "sources", source);
         let sinks = named_tables(&mut tree, "sinks", sink::read);
         let triggers = named_tables(&mut tree, "triggers", Ok);
+        let streams = named_tables(&mut tree, "streams", Ok);
+        let users = named_tables(&mut tree, "users", users::read);
         let general: General = typed(tree)?;
         general.validate()?;
         let mut config = Self {
             general,
             sources: sources?,
+            streams: BTreeMap::new(),
+            users: users?,
             sinks: sinks?,
             triggers: BTreeMap::new(),
             feedback: Arc::default(),
-            places,
+            places: places.into(),
         };
+        for (name, table) in streams? {
+            stream::add(&name, table, None, &mut config)
+                .map_err(|invalid| invalid.under(&format!("streams.{name}")))?;
+        }
         config.check_stores()?;
         for (name, table) in triggers? {
             let trigger = trigger::read(&name, table, &mut config)
@@ -78,8 +99,25 @@ impl Config {
             config.triggers.insert(name, trigger);
         }
         config.add_store_triggers()?;
-        config.feedback = loops::check(&config)?.into();
-        Ok(config)
+        config.link().map(|()| config)
+    }
+
+    /// Works out what follows from all parts together. It must come after any was added or removed.
+    pub fn link(&mut self) -> Result<(), Invalid> {
+        let seen = self.triggers.iter().map(|(name, trigger)| {
+            let seen =
+                self.sources_for(trigger.is_before, trigger.named_sources.clone(), &trigger.selector.path);
+            if stores::is_reserved(name) { Ok(trigger.named_sources.clone()) } else { seen }
+        });
+        let seen = seen.collect::<Result<Vec<_>, _>>()?;
+        self.triggers.values_mut().zip(seen).for_each(|(trigger, seen)| trigger.selector.sources = seen);
+        self.feedback = loops::check(self)?.into();
+        Ok(())
+    }
+
+    pub fn admin_acceptor(&self) -> Result<Option<native_tls::TlsAcceptor>, ConfigError> {
+        let acceptor = self.general.admin.tls.as_ref().map(ServerTls::acceptor).transpose();
+        acceptor.map_err(|invalid| self.places.locate(&invalid.under("admin")))
     }
 
     /// What works, but is probably not what was meant.
@@ -89,7 +127,7 @@ impl Config {
             warnings.push("no source is configured, so no point comes in".into());
         }
         if self.triggers.is_empty() {
-            warnings.push("no trigger is configured, so no point goes out".into());
+            warnings.push("there is no trigger, so no point goes out".into());
         }
         let is_used = |name: &&String| self.triggers.values().any(|trigger| trigger.sinks.contains(name));
         warnings.extend(
@@ -98,6 +136,15 @@ impl Config {
                 .filter(|name| !is_used(name))
                 .map(|name| format!("no trigger uses the sink {name}")),
         );
+        for (name, stream) in &self.streams {
+            warnings.extend(stream.warnings.iter().map(|warning| format!("stream {name}: {warning}")));
+        }
+        if !self.users.is_empty()
+            && self.general.admin.tls.is_none()
+            && !self.general.admin.listen.ip().is_loopback()
+        {
+            warnings.push("without admin.tls, logins cross the network unencrypted".into());
+        }
         for (name, trigger) in &self.triggers {
             warnings
                 .extend(trigger.findings.warnings.iter().map(|warning| format!("trigger {name}: {warning}")));

@@ -7,15 +7,18 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::trigger::{BATCH_BYTES, BatchSize, QueueNumber, QueueSize};
 use crate::model::Pattern;
+use crate::net::ServerTls;
 use crate::setting::{self, Count, FilePath, Invalid, Period, Size};
 use crate::sink::PoolSizes;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct General {
     pub data_dir: Option<FilePath>,
     #[serde(default = "triggers_folder")]
     pub trigger_root_dir: FilePath,
+    #[serde(default = "kuiper_file")]
+    pub mqtt_source_file: FilePath,
     #[serde(default = "Period::seconds::<8>")]
     pub shutdown_timeout: Period,
     #[serde(default)]
@@ -35,10 +38,18 @@ pub struct General {
     _sinks: IgnoredAny,
     #[serde(default, rename = "triggers")]
     _triggers: IgnoredAny,
+    #[serde(default, rename = "streams")]
+    _streams: IgnoredAny,
+    #[serde(default, rename = "users")]
+    _users: IgnoredAny,
 }
 
 fn triggers_folder() -> FilePath {
     FilePath::beside_the_file("triggers")
+}
+
+fn kuiper_file() -> FilePath {
+    FilePath::beside_the_file("mqtt_source.yaml")
 }
 
 impl General {
@@ -51,16 +62,17 @@ impl General {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
+    pub tls: Option<ServerTls>,
 }
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { listen: (Ipv4Addr::LOCALHOST, 9667).into() }
+        Self { listen: (Ipv4Addr::LOCALHOST, 9667).into(), tls: None }
     }
 }
 
@@ -125,7 +137,7 @@ pub enum WhenFull {
     Block,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeadLetterSettings {
     pub max_size: Size,
@@ -139,7 +151,7 @@ impl Default for DeadLetterSettings {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Forward {
     pub(super) queue_number: QueueNumber,
@@ -149,8 +161,8 @@ pub struct Forward {
     pub(super) linger: Period,
     pub(super) stop_if_exception: bool,
     http_pool_size: Count<10_000>,
-    http_pool_max_per_route: Count<10_000>,
-    mqtt_pool_size: Count<1000>,
+    pub(super) http_pool_max_per_route: Count<10_000>,
+    pub(super) mqtt_pool_size: Count<1000>,
 }
 
 impl Default for Forward {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::{Config, Trigger, trigger};
+use crate::model::Pattern;
 use crate::setting::{Invalid, suggest};
 use crate::source::SourceSettings;
 use crate::trigger::StageDefinition;
@@ -11,6 +12,10 @@ use crate::trigger::StageDefinition;
 /// Names a source's write to its store among the triggers.
 pub fn store_name(source: &str) -> String {
     format!("store:{source}")
+}
+
+pub(super) fn is_reserved(name: &str) -> bool {
+    name.starts_with("store:") || name.starts_with("before:")
 }
 
 impl Config {
@@ -58,19 +63,26 @@ impl Config {
     }
 
     /// The sources that a trigger sees, given those that it names. `None` is every source.
-    pub(super) fn sources_for(
+    pub fn sources_for(
         &self,
         is_before: bool,
         named: Option<Vec<String>>,
+        path: &Pattern,
     ) -> Result<Option<Vec<String>>, Invalid> {
-        if !is_before {
+        if !is_before && self.stores().next().is_none() {
+            return Ok(named);
+        } else if !is_before {
             // What such a source takes reaches the trigger from the log, once it is stored.
             let fed_log = |source: &String| {
                 self.sources.get(source)?.store().and_then(|store| {
                     self.logs_fed_by(store).find(|log| named.as_ref().is_none_or(|named| named.contains(log)))
                 })
             };
-            let seen = named.clone().unwrap_or_else(|| self.sources.keys().cloned().collect());
+            let relevant = self
+                .sources
+                .iter()
+                .filter(|(_, source)| source.only().is_none_or(|only| only.overlaps(path)));
+            let seen = named.clone().unwrap_or_else(|| relevant.map(|(name, _)| name.clone()).collect());
             let skips_some = seen.iter().any(|source| fed_log(source).is_some());
             return Ok(if skips_some {
                 Some(seen.into_iter().filter(|source| fed_log(source).is_none()).collect())

@@ -34,11 +34,11 @@ pub(super) fn read(
 }
 
 /// Whether the keys of the table at `path` are the user's own names, which keep their letter case.
-fn holds_names(path: &[&str]) -> bool {
+pub(super) fn holds_names(path: &[&str]) -> bool {
     matches!(
         path,
-        ["sources" | "sinks" | "triggers"]
-            | [_, _, "headers" | "headers_file" | "with" | "overrides"]
+        ["sources" | "sinks" | "triggers" | "streams" | "users"]
+            | [_, _, "headers" | "headers_file" | "with" | "overrides" | "grants"]
             | [_, _, "overrides", _]
             | [_, _, "alert", "labels" | "annotations"]
     )

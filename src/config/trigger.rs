@@ -9,7 +9,7 @@ use super::logic::{self, Logic};
 use super::sections::Forward;
 use super::tree::Table;
 use super::typed::{also_suggesting, take_type, typed, typed_part};
-use super::{Config, sink};
+use super::{Config, sink, stores};
 use crate::model::Pattern;
 use crate::setting::{self, Count, Invalid, Period, Size, suggest};
 use crate::store::Selector;
@@ -19,10 +19,10 @@ pub(super) type QueueNumber = Count<1024>;
 pub(super) type QueueSize = Count<10_000_000>;
 pub(super) type BatchSize = Count<1_000_000>;
 
-const DEFAULT_QUEUE_SIZE: usize = 2000;
+pub(super) const DEFAULT_QUEUE_SIZE: usize = 2000;
 pub(super) const BATCH_BYTES: (u64, u64) = (1, 256 << 20);
 /// ForwardTrigger's attributes for its receiver. On a trigger they make a sink of the same name.
-const SINK_KEYS: [&str; 12] = [
+pub(super) const SINK_KEYS: [&str; 12] = [
     "protocol",
     "endpoint",
     "host",
@@ -40,6 +40,12 @@ const SINK_KEYS: [&str; 12] = [
 #[derive(Debug, Clone)]
 pub struct Trigger {
     pub selector: Selector,
+    /// As written. The selector has those that it sees.
+    pub named_sources: Option<Vec<String>>,
+    /// It names its receiver itself, and so has a sink of its own name.
+    pub has_own_sink: bool,
+    /// Those of its statement as they may be shown, if SQL made it.
+    pub attributes: Option<Vec<(String, String)>>,
     /// With those for late points.
     pub sinks: Vec<String>,
     pub queues: QueueSettings,
@@ -53,6 +59,11 @@ impl Trigger {
     /// Whether its sinks read the sources' frames themselves.
     pub fn only_forwards(&self) -> bool {
         !self.is_before && self.logic.is_plain()
+    }
+
+    /// All series that it reads.
+    pub fn reads(&self) -> impl Iterator<Item = &Pattern> {
+        [&self.selector.path].into_iter().chain(&self.findings.also_reads)
     }
 }
 
@@ -111,7 +122,7 @@ struct Written {
 
 /// Adds the trigger's own sink, if it has one, to `config`.
 pub(super) fn read(name: &str, table: Table, config: &mut Config) -> Result<Trigger, Invalid> {
-    if name.starts_with("store:") || name.starts_with("before:") {
+    if stores::is_reserved(name) {
         return Err(Invalid::new(
             "",
             "names that start with `store:` or `before:` are kept for a source's `store`",
@@ -128,12 +139,20 @@ pub(super) fn read(name: &str, table: Table, config: &mut Config) -> Result<Trig
     if written.sources.as_ref().is_some_and(Vec::is_empty) {
         return Err(Invalid::new("sources", "is empty; leave it out to take every source"));
     }
-    if !own_sink.is_empty() {
+    let is_private = |sink: &&String| config.triggers.get(*sink).is_some_and(|owner| owner.has_own_sink);
+    if let Some(sink) = written.sinks.iter().chain(&logic.late).find(is_private) {
+        return Err(Invalid::new(
+            "sinks",
+            format!("{sink} is another trigger's own receiver; share one in [sinks]"),
+        ));
+    }
+    let has_own_sink = !own_sink.is_empty();
+    if has_own_sink {
         add_own_sink(name, own_sink, config)?;
         written.sinks.push(name.into());
     }
-    written.sources = config.sources_for(written.event == Event::Before, written.sources)?;
-    written.into_trigger(name, logic, config)
+    config.sources_for(written.event == Event::Before, written.sources.clone(), &written.path)?;
+    Ok(Trigger { has_own_sink, ..written.into_trigger(name, logic, config)? })
 }
 
 /// Forwards all of a source's points to its store.
@@ -198,17 +217,27 @@ impl Written {
     fn into_trigger(self, name: &str, logic: Logic, config: &Config) -> Result<Trigger, Invalid> {
         let (forward, is_before) = (&config.general.forward, self.event == Event::Before);
         let logic = logic.define(name, self.path.clone(), &self.sinks, config)?;
-        if self.sinks.is_empty() && (!is_before || logic.is_plain() || logic.alert.is_some()) {
+        if self.sinks.is_empty()
+            && logic.script.is_none()
+            && (!is_before || logic.is_plain() || logic.alert.is_some())
+        {
             return Err(Invalid::new("sinks", "needs the name of at least one sink"));
+        }
+        let mut findings = logic.check()?;
+        if self.sinks.is_empty() && !is_before {
+            findings.warnings.push("it has no `sinks`, so its script can log but not emit".into());
         }
         let late = logic.late.iter().filter(|sink| !self.sinks.contains(sink));
         Ok(Trigger {
             sinks: self.sinks.iter().chain(late).cloned().collect(),
             queues: self.queues(forward)?,
             stop_if_exception: self.stop_if_exception.unwrap_or(forward.stop_if_exception),
+            named_sources: self.sources.clone(),
+            has_own_sink: false,
+            attributes: None,
             selector: Selector { path: self.path, sources: self.sources },
             is_before,
-            findings: logic.check()?,
+            findings,
             logic,
         })
     }

@@ -9,7 +9,17 @@ use super::tree::Table;
 use crate::setting::{FilePath, Invalid, suggest};
 
 /// Each of these has a twin, with `_file` after its name.
-const SECRETS: [&str; 6] = ["password", "bearer_token", "endpoint", "endpoints", "url", "headers"];
+const SECRETS: [&str; 9] = [
+    "password",
+    "password_hash",
+    "token",
+    "token_hash",
+    "bearer_token",
+    "endpoint",
+    "endpoints",
+    "url",
+    "headers",
+];
 const MAX_NAME_LEN: usize = 256;
 
 pub(super) fn typed<T: DeserializeOwned>(table: Table) -> Result<T, Invalid> {
@@ -93,16 +103,21 @@ pub(super) fn named_tables<T>(
         tree.shift_remove(section).map(Value::into_table).transpose().map_err(|_| not_tables(section))?;
     let read_one = |(name, table): (String, Value)| {
         let key = format!("{section}.{name}");
-        if name.is_empty() || name.len() > MAX_NAME_LEN || name.contains(char::is_control) {
-            return Err(Invalid::new(
-                &key,
-                format!("a name has 1 to {MAX_NAME_LEN} bytes and no control characters"),
-            ));
-        }
+        check_name(&name).map_err(|invalid| invalid.under(&key))?;
         let table = table.into_table().map_err(|_| not_tables(&key))?;
         Ok((name, with_secret_files(table).and_then(&read).map_err(|invalid| invalid.under(&key))?))
     };
     tables.into_iter().flatten().map(read_one).collect()
+}
+
+pub(super) fn check_name(name: &str) -> Result<(), Invalid> {
+    if name.is_empty() || name.len() > MAX_NAME_LEN || name.contains(char::is_control) {
+        return Err(Invalid::new(
+            "",
+            format!("a name has 1 to {MAX_NAME_LEN} bytes and no control characters"),
+        ));
+    }
+    Ok(())
 }
 
 fn with_secret_files(mut table: Table) -> Result<Table, Invalid> {

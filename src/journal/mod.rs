@@ -18,8 +18,10 @@ mod writer;
 use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -51,7 +53,9 @@ pub struct Journal {
 
 struct Shared {
     dir: PathBuf,
-    max_size: u64,
+    max_size: AtomicU64,
+    /// As of the head.
+    marks: Mutex<Marks>,
     metrics: JournalMetrics,
     state: Mutex<State>,
     /// Signalled when a segment is removed and when the journal closes.
@@ -71,9 +75,13 @@ struct State {
 }
 
 impl Shared {
+    fn max_size(&self) -> u64 {
+        self.max_size.load(Relaxed)
+    }
+
     /// Space is given back a segment at a time, so a small journal has small segments.
     fn segment_size(&self) -> u64 {
-        (self.max_size / 16).min(32 << 20)
+        (self.max_size() / 16).min(32 << 20)
     }
 }
 
@@ -105,19 +113,20 @@ impl Journal {
         metrics.max_size.set(max_size as i64);
         let shared = Arc::new(Shared {
             dir: dir.into(),
-            max_size,
+            max_size: max_size.into(),
+            marks: recovered.marks.clone().into(),
             metrics,
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
         let (requests, incoming) = mpsc::channel();
-        let writer = Writer::new(shared.clone(), recovered.marks.clone(), Box::new(notify));
+        let writer = Writer::new(shared.clone(), Box::new(notify));
         let thread =
             std::thread::Builder::new().name("journal".into()).spawn(move || writer.run(&incoming))?;
         shared.state.lock().writer = Some(thread);
         let journal = Self { shared, requests };
         if recovered.marks_at_risk {
-            drop(journal.append(Draft::only_marks(Marks::new())));
+            drop(journal.settled());
         }
         Ok((journal, recovered.marks))
     }
@@ -139,9 +148,29 @@ impl Journal {
         receipt
     }
 
-    /// Makes the sources leave this much of `max_size` to [`Self::append_derived`].
-    pub fn reserve(&self, bytes: u64) {
-        self.shared.state.lock().reserved = bytes;
+    /// The sources leave `reserved` of `max_size` to [`Self::append_derived`].
+    pub fn set_size(&self, max_size: u64, reserved: u64) {
+        self.shared.max_size.store(max_size, Relaxed);
+        self.shared.metrics.max_size.set(max_size as i64);
+        self.shared.state.lock().reserved = reserved;
+        let _closed = self.requests.send(Request::TryAgain);
+    }
+
+    /// Resolves once all that was queued before is synced.
+    pub fn settled(&self) -> Receipt {
+        self.append(Draft::only_marks(Marks::new()))
+    }
+
+    pub fn marks(&self) -> Marks {
+        self.shared.marks.lock().clone()
+    }
+
+    /// An offset before which no frame was written at this time or later.
+    pub fn offset_before(&self, time: SystemTime) -> u64 {
+        let state = self.shared.state.lock();
+        // A file's time can be rounded down.
+        let is_late_enough = |segment: &&Segment| segment.last_written + Duration::from_secs(2) >= time;
+        state.segments.iter().find(is_late_enough).map_or(state.head, |segment| segment.base)
     }
 
     /// The offset after the last synced frame.
@@ -168,7 +197,7 @@ impl Journal {
     /// Whether the next appends could not be taken within `max_size`.
     pub fn is_full(&self) -> bool {
         let state = self.shared.state.lock();
-        state.size + state.reserved + state.wanted.max(self.shared.segment_size()) > self.shared.max_size
+        state.size + state.reserved + state.wanted.max(self.shared.segment_size()) > self.shared.max_size()
     }
 
     /// Whether the last append failed for lack of space on the disk.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -65,6 +66,26 @@ impl JournalReader {
             Ok(None) | Err(_) => self.find_intact(&segment, offset + 1)?,
         };
         Ok(self.skip(offset, next_intact.unwrap_or(segment.end()), Some(&segment)))
+    }
+
+    /// The frames that start in a range, for a reader that holds none in the journal. Those that go meanwhile are passed over.
+    pub fn frames(mut self, mut range: Range<u64>) -> impl Iterator<Item = io::Result<Arc<Frame>>> {
+        std::iter::from_fn(move || {
+            loop {
+                let floor = self.shared.state.lock().segments.front()?.base;
+                let found = self.read(Some(range.start.max(floor)).filter(|start| *start < range.end)?);
+                range.start = match &found {
+                    Ok(Found::Frame(frame)) => frame.end(),
+                    Ok(Found::SkipTo(next)) => *next,
+                    Ok(Found::Nothing) | Err(_) => range.end,
+                };
+                match found {
+                    Ok(Found::Frame(frame)) => return Some(Ok(frame)),
+                    Err(cause) => return Some(Err(cause)),
+                    Ok(_) => {}
+                }
+            }
+        })
     }
 
     fn read_frame(&mut self, segment: &Segment, offset: u64) -> io::Result<Option<Frame>> {

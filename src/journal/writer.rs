@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tracing::{error, info};
 
 use super::segment::{self, Segment};
-use super::{Draft, Event, Marks, Shared};
+use super::{Draft, Event, Shared};
 
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 
@@ -20,7 +20,7 @@ pub(super) type Append = (Draft, oneshot::Sender<()>);
 pub(super) enum Request {
     Append(Append),
     AppendDerived(Append),
-    /// A segment was removed.
+    /// There may be more room.
     TryAgain,
     Close,
 }
@@ -31,14 +31,13 @@ struct Closed;
 pub(super) struct Writer {
     shared: Arc<Shared>,
     notify: Box<dyn Fn(Event) + Send>,
-    marks: Marks,
     /// The segment being written, and its length as of the last sync.
     active: Option<(File, u64)>,
 }
 
 impl Writer {
-    pub fn new(shared: Arc<Shared>, marks: Marks, notify: Box<dyn Fn(Event) + Send>) -> Self {
-        Self { shared, notify, marks, active: None }
+    pub fn new(shared: Arc<Shared>, notify: Box<dyn Fn(Event) + Send>) -> Self {
+        Self { shared, notify, active: None }
     }
 
     pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
@@ -77,13 +76,13 @@ impl Writer {
         self.active.take_if(|(_, len)| *len >= self.shared.segment_size());
         let starts_segment = self.active.is_none();
         if starts_segment {
-            group.insert(0, Draft::only_marks(self.marks.clone()));
+            group.insert(0, Draft::only_marks(self.shared.marks.lock().clone()));
         }
         let bytes: u64 = group.iter().map(Draft::len).sum();
         let head = self.shared.state.lock().head;
         self.write_until_synced(group, head)?;
         for draft in group {
-            self.marks.append(&mut draft.marks);
+            self.shared.marks.lock().append(&mut draft.marks);
         }
 
         let mut state = self.shared.state.lock();
@@ -107,10 +106,11 @@ impl Writer {
     /// With nothing left to remove, one oversized frame may pass `max_size`.
     fn has_room(&self, bytes: u64) -> bool {
         let starts_segment = self.active.as_ref().is_none_or(|(_, len)| *len >= self.shared.segment_size());
-        let bytes = bytes + if starts_segment { Draft::only_marks(self.marks.clone()).len() } else { 0 };
+        let bytes = bytes
+            + if starts_segment { Draft::only_marks(self.shared.marks.lock().clone()).len() } else { 0 };
         let mut state = self.shared.state.lock();
         let has_room =
-            state.size + state.reserved + bytes <= self.shared.max_size || state.segments.len() <= 1;
+            state.size + state.reserved + bytes <= self.shared.max_size() || state.segments.len() <= 1;
         state.wanted = if has_room { 0 } else { bytes };
         drop(state);
         if !has_room {

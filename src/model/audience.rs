@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Heard;
+use super::{Heard, Pattern};
 
 /// Stored as postcard, so a new kind goes last.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,7 +18,23 @@ pub enum Audience {
     Sinks { trigger: String, sinks: Vec<String>, alerts: bool },
     /// Lets time pass for triggers.
     Timers(Tick),
+    /// A dead letter's points, for the logic that failed on them.
+    Again { trigger: String },
 }
 
-/// For each source, how long it has been heard, or `None` while it is down.
-pub type Tick = BTreeMap<String, Option<Heard>>;
+/// By source.
+pub type Tick = BTreeMap<String, Witness>;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Witness {
+    /// `None` while the source is down.
+    pub heard: Option<Heard>,
+    /// Set if it has no series but these, and so nothing to say about others.
+    pub only: Option<Pattern>,
+}
+
+impl From<Heard> for Witness {
+    fn from(heard: Heard) -> Self {
+        Self { heard: Some(heard), only: None }
+    }
+}

@@ -17,7 +17,7 @@ mod trie;
 mod value;
 
 pub use alert::Alert;
-pub use audience::{Audience, Tick};
+pub use audience::{Audience, Tick, Witness};
 pub use batch::{Batch, Column, batches};
 pub use batch_writer::{BatchWriter, Batches};
 pub use clock::{Heard, Micros, clock_at, micros};
@@ -27,6 +27,6 @@ pub use point_writer::{Point, PointWriter};
 pub use reader::{Reader, Short, put_prefixed};
 pub use selection::Selection;
 pub use shape_cache::ShapeCache;
-pub use template::{Format, Style, Template};
+pub use template::{Format, Style, Template, put_text, put_value};
 pub use trie::{Match, PatternTrie};
 pub use value::{DataType, Precision, Value};

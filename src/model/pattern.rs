@@ -1,5 +1,6 @@
 //! Path patterns, as triggers name them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -63,6 +64,20 @@ impl Step {
             Ok(Self::Glob(Glob { open_start, text: text.into(), open_end }))
         } else {
             Ok(Self::Name(text.into()))
+        }
+    }
+
+    /// Whether every node that fits the other step fits this one.
+    fn includes(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::AnyDepth, _) => true,
+            (Self::Glob(glob), _) if glob.text.is_empty() => true,
+            (Self::Name(a), Self::Name(b)) => a == b,
+            (Self::Glob(glob), Self::Name(name)) => glob.matches(name),
+            (Self::Glob(a), Self::Glob(b)) => {
+                a.open_start >= b.open_start && a.open_end >= b.open_end && a.matches(&b.text)
+            }
+            _ => false,
         }
     }
 
@@ -131,6 +146,30 @@ impl Pattern {
             }
         }
         false
+    }
+
+    /// Whether it matches every series that the other does.
+    pub fn covers(&self, other: &Self) -> bool {
+        const SHORTEST_SERIES: u8 = 2;
+        let mut seen = foldhash::HashSet::default();
+        // All that it may have done, what the other has, and the nodes so far.
+        let mut open = vec![(BTreeSet::from([0]), 0, 0)];
+        while let Some((mine, theirs, nodes)) = open.pop() {
+            if theirs == other.depth() && nodes == SHORTEST_SERIES && !mine.contains(&self.depth()) {
+                return false;
+            }
+            for (their_step, their_next) in other.moves(theirs) {
+                let moves = mine.iter().flat_map(|done| self.moves(*done));
+                let my_next = moves.filter(|(step, _)| step.includes(their_step)).map(|(_, next)| next);
+                let state = (my_next.collect(), their_next, SHORTEST_SERIES.min(nodes + 1));
+                open.extend(seen.insert(state.clone()).then_some(state));
+            }
+            // Only a contrived pair has so many ways, and for a privilege the safe answer is no.
+            if seen.len() > 100_000 {
+                return false;
+            }
+        }
+        true
     }
 
     /// The ways to take one more node after `done` steps, and how many are done then.
@@ -205,6 +244,45 @@ mod tests {
         ] {
             let error = text.parse::<Pattern>().unwrap_err().to_string();
             assert!(error.contains(advice), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_pattern_covers_another_only_if_no_series_reaches_beyond_it() {
+        for (outer, inner, expected) in [
+            ("root.**", "root", true),
+            ("root.a", "root.a.**.t", true),
+            ("root.a.**", "root.a", true),
+            ("root.a.b.**", "root.a.b", false),
+            ("root.a", "root.a*.**", false),
+            ("root.a", "root.**.a", false),
+            ("root.a.*", "root.a.b", false),
+            ("root.a*.**", "root.ab*.*", true),
+            ("root.a*.**", "root.*a*.*", false),
+        ] {
+            assert_eq!(pattern(outer).covers(&pattern(inner)), expected, "{outer} {inner}");
+        }
+    }
+
+    #[test]
+    fn covering_agrees_with_matching_for_random_patterns() {
+        let (mut rng, nodes) = (fastrand::Rng::with_seed(4), ["a", "ab", "ba", "xax", "x"]);
+        let mut devices = vec![vec!["root".to_owned()]];
+        for depth in 0..4 {
+            let longer = devices[depth].iter().flat_map(|start| nodes.map(|node| format!("{start}.{node}")));
+            devices.push(longer.collect());
+        }
+        let series =
+            Vec::from_iter(devices[1..].iter().flatten().flat_map(|device| nodes.map(|node| (device, node))));
+        for _ in 0..300 {
+            let [outer, inner] = [0; 2].map(|_| {
+                let steps = (0..rng.usize(..4))
+                    .map(|_| rng.choice([".a", ".ab", ".*", ".**", ".a*", ".*a", ".*a*"]).unwrap());
+                pattern(&format!("root{}", String::from_iter(steps)))
+            });
+            let trie = crate::model::PatternTrie::new([&outer, &inner]);
+            let beyond = series.iter().find(|(device, name)| trie.matches_series(device, name) == [1]);
+            assert_eq!(outer.covers(&inner), beyond.is_none(), "{outer} {inner} {beyond:?}");
         }
     }
 

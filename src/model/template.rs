@@ -134,7 +134,7 @@ fn put_object(out: &mut Vec<u8>, format: Format, [opening, time]: [&[u8]; 2], va
 }
 
 #[inline]
-pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
+pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     match value {
         Value::Boolean(true) => out.extend_from_slice(b"true"),
         Value::Boolean(false) => out.extend_from_slice(b"false"),
@@ -170,7 +170,7 @@ fn put_float<F: zmij::Float + Into<f64>>(out: &mut Vec<u8>, number: F) {
     }
 }
 
-fn put_text(out: &mut Vec<u8>, text: &str) {
+pub fn put_text(out: &mut Vec<u8>, text: &str) {
     let _infallible = serde_json::to_writer(out, text);
 }
 

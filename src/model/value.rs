@@ -156,6 +156,15 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// A JSON number that has no declared type. `None` if a DOUBLE cannot hold it.
+    pub fn from_json(digits: Cow<'a, str>) -> Option<Self> {
+        match &*digits {
+            number if number.contains(['.', 'e', 'E']) => Self::parse(digits, DataType::Double),
+            "-0" => Some(Self::Digits(digits)),
+            whole => Some(whole.parse().map_or(Self::Digits(digits), Self::Whole)),
+        }
+    }
+
     /// As in a message, less the quotes.
     pub fn text(&self) -> Cow<'_, str> {
         if let Self::Text(text) | Self::String(text) = self {

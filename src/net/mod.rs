@@ -10,8 +10,8 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 pub use mqtt::{Broker, Connection, Dialer, MAX_PACKET_LEN, MqttError, Qos};
-pub use secret_url::SecretUrl;
-pub use tls::TlsSettings;
+pub use secret_url::{SecretUrl, is_loopback};
+pub use tls::{ServerTls, TlsSettings};
 
 /// Waits that double from 50 ms to 2.5 s. Jitter makes each up to twice as long.
 pub fn backoff() -> ExponentialBackoff {

@@ -11,12 +11,11 @@ use rumqttc::{
     ConnectReturnCode, ConnectionError, Event, EventLoop, MqttOptions, Packet, QoS, StateError,
     TlsConfiguration, Transport,
 };
-use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use super::secret_url::is_loopback;
 use super::{SecretUrl, TlsSettings, root_cause};
-use crate::setting::Invalid;
+use crate::setting::{Invalid, Secret};
 
 /// The protocol's own limit. A lower one would drop the connection at each redelivery.
 pub const MAX_PACKET_LEN: usize = (1 << 28) - 1;
@@ -58,11 +57,11 @@ impl From<StateError> for MqttError {
 }
 
 /// A broker and a login.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Broker {
     host: String,
     port: u16,
-    login: Option<(String, SecretString)>,
+    login: Option<(String, Secret)>,
     tls: Option<TlsSettings>,
 }
 
@@ -70,15 +69,10 @@ impl Broker {
     pub fn new(
         url: &SecretUrl,
         username: Option<&str>,
-        password: Option<&SecretString>,
+        password: Option<&Secret>,
         tls: &TlsSettings,
     ) -> Result<Self, Invalid> {
-        let url = url.expose();
-        let encrypted = match url.scheme() {
-            "mqtt" | "tcp" => false,
-            "mqtts" | "tls" | "ssl" => true,
-            _ => return Err(Invalid::new("url", "must start with mqtt:// or mqtts://")),
-        };
+        let (encrypted, url) = (Self::is_encrypted(url)?, url.expose());
         tls.check_scheme(encrypted, "mqtts")?;
         let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let username = username.map_or_else(|| decoded(url.username()), String::from);
@@ -94,6 +88,14 @@ impl Broker {
         })
     }
 
+    pub fn is_encrypted(url: &SecretUrl) -> Result<bool, Invalid> {
+        match url.expose().scheme() {
+            "mqtt" | "tcp" => Ok(false),
+            "mqtts" | "tls" | "ssl" => Ok(true),
+            _ => Err(Invalid::new("url", "must start with mqtt:// or mqtts://")),
+        }
+    }
+
     /// As far as the addresses tell.
     pub fn is_same_server(&self, other: &Self) -> bool {
         self.port == other.port
@@ -105,14 +107,7 @@ impl Broker {
     }
 
     fn exposed_login(&self) -> Option<(&str, &str)> {
-        self.login.as_ref().map(|(username, password)| (username.as_str(), password.expose_secret()))
-    }
-}
-
-impl PartialEq for Broker {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.host, self.port, self.exposed_login(), &self.tls)
-            == (&other.host, other.port, other.exposed_login(), &other.tls)
+        self.login.as_ref().map(|(username, password)| (username.as_str(), password.expose()))
     }
 }
 
@@ -166,8 +161,12 @@ impl Dialer {
 
     /// Connects and leaves again, under an id that no session has.
     pub async fn probe(&self) -> Result<(), MqttError> {
-        let client_id = format!("afterwrite-check-{}", std::process::id());
-        self.connect(&client_id, false, Duration::from_secs(10)).await?.send([Packet::Disconnect]).await
+        self.end_session(&format!("afterwrite-check-{}", std::process::id())).await
+    }
+
+    /// Makes the broker drop what it holds for this client.
+    pub async fn end_session(&self, client_id: &str) -> Result<(), MqttError> {
+        self.connect(client_id, false, Duration::from_secs(10)).await?.send([Packet::Disconnect]).await
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use url::Url;
 
 /// Prints only as scheme, host and port.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct SecretUrl(Url);
 
@@ -20,7 +20,7 @@ impl SecretUrl {
     }
 }
 
-pub(super) fn is_loopback(host: &str) -> bool {
+pub fn is_loopback(host: &str) -> bool {
     let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
     host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }

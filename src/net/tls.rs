@@ -1,20 +1,44 @@
-//! TLS for clients: which servers to trust, and which certificate to show.
+//! TLS: which servers to trust, and which certificate to show.
 
-use native_tls::{Certificate, Identity, TlsConnector};
+use native_tls::{Certificate, Identity, TlsAcceptor, TlsConnector};
 use serde::Deserialize;
 
-use crate::setting::{FilePath, Invalid};
+use crate::setting::{FilePath, Invalid, Secret};
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+/// Read with the configuration, so that new content is a changed setting. A fault shows when it is used.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(from = "FilePath")]
+struct PemFile {
+    path: FilePath,
+    text: Result<Secret, String>,
+}
+
+impl From<FilePath> for PemFile {
+    fn from(path: FilePath) -> Self {
+        Self { text: path.read_text().map(Secret::from), path }
+    }
+}
+
+impl PemFile {
+    fn bytes(&self, key: &str) -> Result<&[u8], Invalid> {
+        Ok(self.text.as_ref().map_err(|problem| Invalid::new(key, problem))?.expose().trim_start().as_bytes())
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TlsSettings {
     /// Takes the place of the system's authorities.
-    ca_file: Option<FilePath>,
-    cert_file: Option<FilePath>,
-    key_file: Option<FilePath>,
+    ca_file: Option<PemFile>,
+    cert_file: Option<PemFile>,
+    key_file: Option<PemFile>,
 }
 
 impl TlsSettings {
+    pub fn trusting(ca_file: Option<FilePath>) -> Self {
+        Self { ca_file: ca_file.map(PemFile::from), ..Self::default() }
+    }
+
     /// Settings on a plain connection would give a false sense of safety.
     pub fn check_scheme(&self, encrypted: bool, scheme: &str) -> Result<(), Invalid> {
         if !encrypted && *self != Self::default() {
@@ -25,13 +49,12 @@ impl TlsSettings {
 
     pub fn connector(&self) -> Result<TlsConnector, Invalid> {
         let mut builder = TlsConnector::builder();
-        if let Some(path) = &self.ca_file {
-            let authorities =
-                Certificate::stack_from_pem(read("tls.ca_file", path)?.as_bytes()).unwrap_or_default();
+        if let Some(file) = &self.ca_file {
+            let authorities = Certificate::stack_from_pem(file.bytes("tls.ca_file")?).unwrap_or_default();
             if authorities.is_empty() {
                 return Err(Invalid::new(
                     "tls.ca_file",
-                    format!("{} holds no PEM certificate", path.display()),
+                    format!("{} holds no PEM certificate", file.path.display()),
                 ));
             }
             builder.disable_built_in_roots(true);
@@ -40,20 +63,7 @@ impl TlsSettings {
             }
         }
         match (&self.cert_file, &self.key_file) {
-            (Some(certificate), Some(key)) => {
-                let (certificate, key) = (read("tls.cert_file", certificate)?, read("tls.key_file", key)?);
-                builder.identity(Identity::from_pkcs8(certificate.as_bytes(), key.as_bytes()).map_err(
-                    |cause| {
-                        let advice = "`openssl pkcs8 -topk8 -nocrypt` converts a key";
-                        Invalid::new(
-                            "tls",
-                            format!(
-                                "needs a PEM certificate and an unencrypted PKCS#8 key ({cause}); {advice}"
-                            ),
-                        )
-                    },
-                )?);
-            }
+            (Some(certificate), Some(key)) => _ = builder.identity(identity(certificate, key)?),
             (None, None) => {}
             _ => return Err(Invalid::new("tls", "needs cert_file and key_file together")),
         }
@@ -61,6 +71,26 @@ impl TlsSettings {
     }
 }
 
-fn read(key: &str, path: &FilePath) -> Result<String, Invalid> {
-    Ok(path.read_text().map_err(|problem| Invalid::new(key, problem))?.trim_start().into())
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServerTls {
+    cert_file: PemFile,
+    key_file: PemFile,
+}
+
+impl ServerTls {
+    pub fn acceptor(&self) -> Result<TlsAcceptor, Invalid> {
+        TlsAcceptor::new(identity(&self.cert_file, &self.key_file)?)
+            .map_err(|cause| Invalid::new("tls", cause))
+    }
+}
+
+fn identity(certificate: &PemFile, key: &PemFile) -> Result<Identity, Invalid> {
+    Identity::from_pkcs8(certificate.bytes("tls.cert_file")?, key.bytes("tls.key_file")?).map_err(|cause| {
+        let advice = "`openssl pkcs8 -topk8 -nocrypt` converts a key";
+        Invalid::new(
+            "tls",
+            format!("needs a PEM certificate and an unencrypted PKCS#8 key ({cause}); {advice}"),
+        )
+    })
 }

@@ -116,9 +116,9 @@ impl Cohorts {
         self.cohorts.contains_key(&id)
     }
 
-    /// The lane's queue has room again.
+    /// The lane's queue has room again. The number can be from before the routes changed.
     pub fn resume(&mut self, lane: usize) {
-        let id = self.members[lane].cohort;
+        let Some(Member { cohort: id, .. }) = self.members.get(lane).copied() else { return };
         if let Some(cohort) = self.cohorts.get(&id).filter(|cohort| cohort.waits_for == Some(lane)) {
             self.advance(id, cohort.at);
         }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
@@ -12,9 +14,10 @@ use crate::journal::{Found, Frame, Journal, JournalReader};
 use crate::model::{Audience, Batch, Match, PatternTrie, ShapeCache, Template, batches};
 use crate::store::{Position, Progress, Span};
 
-/// A route with its progress as it was at the start.
+/// A route with its progress as it was when the routes last changed.
 pub struct Resumed {
     pub route: Arc<Route>,
+    pub lanes: Vec<Arc<Lane>>,
     pub progress: Progress,
 }
 
@@ -34,7 +37,9 @@ pub struct Dispatcher {
     journal: Journal,
     reader: JournalReader,
     routes: Vec<Resumed>,
-    lanes: Vec<Arc<Lane>>,
+    pub lanes: Vec<Arc<Lane>>,
+    /// For each route, its lanes' numbers.
+    ranges: Vec<Range<usize>>,
     /// In the trie's order, each with its route's number.
     spans: Vec<(usize, Span)>,
     trie: PatternTrie,
@@ -48,34 +53,44 @@ pub struct Dispatcher {
 
 #[expect(clippy::indexing_slicing, reason = "spans, routes and lanes are numbered by their places here")]
 impl Dispatcher {
-    pub fn new(
-        journal: Journal,
-        routes: Vec<Resumed>,
-        lanes: Vec<Arc<Lane>>,
-        have_room: mpsc::Receiver<usize>,
-    ) -> Self {
-        let spans = routes
-            .iter()
-            .enumerate()
-            .flat_map(|(number, route)| route.progress.spans.iter().map(move |span| (number, span.clone())));
-        let spans: Vec<_> = spans.collect();
-        let mut named = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (number, Resumed { route, .. }) in routes.iter().enumerate() {
-            named.entry(route.name.trigger.clone()).or_default().insert(route.name.sink.clone(), number);
-        }
+    pub fn new(journal: Journal, have_room: mpsc::Receiver<usize>) -> Self {
+        let (routes, lanes, ranges, spans, named, cache, cohorts, template) = Default::default();
+        let (reader, trie) = (journal.reader(), PatternTrie::new([]));
         Self {
-            named,
-            reader: journal.reader(),
             journal,
-            trie: PatternTrie::new(spans.iter().map(|(_, span)| &span.selector.path)),
-            cohorts: Cohorts::new(routes.iter().flat_map(|route| route.progress.queues.iter().copied())),
+            reader,
             routes,
             lanes,
+            ranges,
             spans,
-            cache: ShapeCache::default(),
+            trie,
+            named,
+            cache,
+            cohorts,
             have_room,
-            template: Template::default(),
+            template,
         }
+    }
+
+    /// A lane that it has already goes on after what is in its queue, and a new one from its route's progress.
+    pub fn set_routes(&mut self, routes: Vec<Resumed>) {
+        let lanes = routes.iter().flat_map(|route| route.lanes.iter().zip(&route.progress.queues));
+        let starts = lanes.map(|(lane, saved)| {
+            let number = lane.number.load(Relaxed);
+            let is_known = self.lanes.get(number).is_some_and(|known| Arc::ptr_eq(known, lane));
+            if is_known { self.cohorts.position(number) } else { *saved }
+        });
+        self.cohorts = Cohorts::new(starts);
+        (self.lanes, self.ranges, self.spans, self.named, self.cache) = Default::default();
+        for (number, Resumed { route, lanes, progress }) in routes.iter().enumerate() {
+            self.ranges.push(self.lanes.len()..self.lanes.len() + lanes.len());
+            self.lanes.extend_from_slice(lanes);
+            self.spans.extend(progress.spans.iter().map(|span| (number, span.clone())));
+            self.named.entry(route.name.trigger.clone()).or_default().insert(route.name.sink.clone(), number);
+        }
+        self.lanes.iter().enumerate().for_each(|(number, lane)| lane.number.store(number, Relaxed));
+        self.trie = PatternTrie::new(self.spans.iter().map(|(_, span)| &span.selector.path));
+        self.routes = routes;
     }
 
     /// Dispatches at most one frame.
@@ -109,16 +124,11 @@ impl Dispatcher {
                 let Some(from) = start.and_then(|start| self.unsettled(route, device_hash, start, at)) else {
                     continue;
                 };
-                self.template.style = self.routes[route].route.style_for(frame);
+                self.template.style =
+                    self.routes[route].route.settings.style_for(&frame.audience, frame.precision);
                 let offer = Offer { batch: &batch, columns, from, received: frame.received, now };
-                let Some(full_at) = fill(&self.lanes[lane], &offer, &mut self.template) else { continue };
-                if !self.cohorts.park(
-                    cohort,
-                    lane,
-                    full_at,
-                    self.lanes[lane].route.lanes.clone(),
-                    Instant::now(),
-                ) {
+                let Some(full_at) = self.lanes[lane].fill(&offer, &mut self.template) else { continue };
+                if !self.cohorts.park(cohort, lane, full_at, self.ranges[route].clone(), Instant::now()) {
                     return;
                 }
             }
@@ -145,7 +155,7 @@ impl Dispatcher {
     }
 
     fn lane_of(&self, route: usize, device_hash: u32) -> usize {
-        let lanes = &self.routes[route].route.lanes;
+        let lanes = &self.ranges[route];
         lanes.start + queue_of(device_hash, lanes.len())
     }
 
@@ -165,25 +175,24 @@ impl Dispatcher {
 
     /// Gives up all that the lanes still need before `floor`, and counts it against each route.
     pub fn drop_before(&mut self, floor: u64) -> io::Result<()> {
-        let positions: Vec<_> = (0..self.lanes.len()).map(|lane| self.cohorts.position(lane)).collect();
-        let mut unread = vec![0; self.lanes.len()];
-        let mut offset = positions.iter().map(|position| position.frame).min().unwrap_or(floor);
-        while offset < floor {
-            offset = match self.reader.read(offset)? {
-                Found::Frame(frame) => {
-                    self.count_unread(&frame, &positions, &mut unread);
-                    frame.end()
-                }
-                Found::SkipTo(next) => next,
-                Found::Nothing => floor,
-            };
-        }
+        let unread = self.unread_before(floor)?;
         self.cohorts.raise_to(floor);
         for (lane, unread) in self.lanes.iter().zip(unread) {
-            lane.route.metrics.matched.inc_by(unread as u64);
+            lane.route.count_matched(unread);
             lane.release(|queue| unread + queue.drop_before(floor));
         }
         Ok(())
+    }
+
+    /// For each lane, the points before `end` that it has yet to be given.
+    pub fn unread_before(&mut self, end: u64) -> io::Result<Vec<usize>> {
+        let positions: Vec<_> = (0..self.lanes.len()).map(|lane| self.cohorts.position(lane)).collect();
+        let mut unread = vec![0; self.lanes.len()];
+        let start = positions.iter().map(|position| position.frame).min().unwrap_or(end);
+        for frame in self.journal.reader().frames(start..end) {
+            self.count_unread(&*frame?, &positions, &mut unread);
+        }
+        Ok(unread)
     }
 
     fn count_unread(&mut self, frame: &Frame, positions: &[Position], unread: &mut [usize]) {
@@ -206,9 +215,9 @@ impl Dispatcher {
     }
 
     /// Each route's progress as of now, less what no longer matters.
-    pub fn progress(&self) -> impl Iterator<Item = (&Route, Progress)> {
-        self.routes.iter().map(|Resumed { route, progress }| {
-            let queues: Vec<_> = route.lanes.clone().map(|lane| self.checkpoint(lane)).collect();
+    pub fn progress(&self) -> impl Iterator<Item = (&Resumed, Progress)> {
+        self.routes.iter().zip(&self.ranges).map(|(resumed @ Resumed { progress, .. }, lanes)| {
+            let queues: Vec<_> = lanes.clone().map(|lane| self.checkpoint(lane)).collect();
             let slowest = queues.iter().copied().min().unwrap_or_default();
             let spans =
                 progress.spans.iter().filter(|span| span.until.is_none_or(|until| until > slowest.frame));
@@ -217,12 +226,13 @@ impl Dispatcher {
                 .iter()
                 .filter(|queues| queues.iter().any(|position| *position > slowest));
             (
-                &**route,
+                resumed,
                 Progress {
                     spans: spans.cloned().collect(),
                     earlier_queues: earlier.cloned().collect(),
                     queues,
                     takes_outputs: progress.takes_outputs,
+                    outputs_until: progress.outputs_until,
                 },
             )
         })
@@ -253,18 +263,4 @@ fn placed_batches(frame: &Frame, first: u32) -> impl Iterator<Item = (Position, 
         next += batch.encoded_len() as u32;
         (at, batch)
     })
-}
-
-/// Returns where the lane became full, if it did.
-fn fill(lane: &Lane, offer: &Offer<'_>, template: &mut Template) -> Option<Position> {
-    let mut queue = lane.queue.lock();
-    let (had, had_full_batch) = (queue.len(), queue.has_full_batch());
-    let full_at = queue.fill(offer, template);
-    lane.route.metrics.matched.inc_by((queue.len() - had) as u64);
-    let wakes_sender = queue.len() > had && (had == 0 || queue.has_full_batch() != had_full_batch);
-    drop(queue);
-    if wakes_sender {
-        lane.filled.notify_one();
-    }
-    full_at
 }

@@ -1,5 +1,6 @@
 //! Saves progress, and keeps the journal within its size and retention.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,11 +8,12 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use tracing::{error, warn};
 
+use super::Storage;
 use super::dispatcher::Dispatcher;
-use super::engine::Cursor;
+use super::engine::Cursors;
 use crate::config::{JournalSettings, WhenFull};
 use crate::journal::Journal;
-use crate::store::{Progress, Store};
+use crate::store::{Progress, RouteName, Store};
 use crate::throttle::Throttle;
 
 /// What was delivered within this time before a crash is delivered again.
@@ -20,32 +22,53 @@ const INTERVAL_WHILE_FULL: Duration = Duration::from_millis(20);
 
 pub struct Keeper {
     dispatcher: Arc<Mutex<Dispatcher>>,
-    cursors: Vec<Arc<Cursor>>,
+    cursors: Cursors,
     journal: Journal,
     store: Arc<Store>,
     settings: JournalSettings,
-    /// In the dispatcher's order of routes.
-    saved: Vec<Progress>,
+    /// Until the routes are known and saved, it cannot tell what is needed.
+    has_routes: bool,
+    saved: BTreeMap<RouteName, Progress>,
     failures: Throttle,
     filling: Throttle,
     full: Throttle,
 }
 
 impl Keeper {
-    pub fn new(
-        dispatcher: Arc<Mutex<Dispatcher>>,
-        cursors: Vec<Arc<Cursor>>,
-        journal: Journal,
-        store: Arc<Store>,
-        settings: JournalSettings,
-    ) -> Self {
-        let saved = dispatcher.lock().progress().map(|(_, progress)| progress).collect();
-        let (failures, filling, full) = Default::default();
-        Self { dispatcher, cursors, journal, store, settings, saved, failures, filling, full }
+    pub fn new(dispatcher: Arc<Mutex<Dispatcher>>, storage: &Storage) -> Self {
+        let (settings, saved, failures, filling, full) = Default::default();
+        let Storage { cursors, journal, store, .. } = storage.clone();
+        Self {
+            dispatcher,
+            cursors,
+            journal,
+            store,
+            settings,
+            has_routes: false,
+            saved,
+            failures,
+            filling,
+            full,
+        }
+    }
+
+    /// After the routes have changed. `others` are those that no longer run.
+    pub fn save_changed(
+        &mut self,
+        settings: &JournalSettings,
+        others: Vec<(RouteName, Option<Progress>)>,
+    ) -> anyhow::Result<()> {
+        self.settings = settings.clone();
+        self.save(&others)?;
+        self.has_routes = true;
+        Ok(())
     }
 
     /// Returns how long to wait before the next round.
     pub fn round(&mut self) -> Duration {
+        if !self.has_routes {
+            return CHECKPOINT_INTERVAL;
+        }
         match self.trim() {
             Ok(()) if self.journal.is_full() => return INTERVAL_WHILE_FULL,
             Err(cause) if self.failures.allows() => {
@@ -57,18 +80,25 @@ impl Keeper {
     }
 
     pub fn checkpoint(&mut self) -> anyhow::Result<()> {
-        let now: Vec<_> = self
+        self.save(&[])
+    }
+
+    fn save(&mut self, others: &[(RouteName, Option<Progress>)]) -> anyhow::Result<()> {
+        let now: BTreeMap<_, _> = self
             .dispatcher
             .lock()
             .progress()
-            .map(|(route, progress)| (route.name.clone(), progress))
+            .map(|(resumed, progress)| (resumed.route.name.clone(), progress))
             .collect();
-        let changed = now.iter().zip(&self.saved).filter(|((_, now), saved)| now != *saved);
-        let changed: Vec<_> = changed.map(|((name, progress), _)| (name, Some(progress))).collect();
+        let changed = now
+            .iter()
+            .filter(|(name, now)| self.saved.get(*name) != Some(*now))
+            .map(|(name, now)| (name, Some(now)));
+        let changed = Vec::from_iter(changed.chain(others.iter().map(|(name, kept)| (name, kept.as_ref()))));
         if !changed.is_empty() {
             self.store.save_progress(changed)?;
-            self.saved = now.into_iter().map(|(_, progress)| progress).collect();
         }
+        self.saved = now;
         Ok(())
     }
 
@@ -80,14 +110,14 @@ impl Keeper {
             .progress()
             .flat_map(|(_, progress)| progress.queues)
             .map(|at| at.frame)
-            .chain(self.cursors.iter().map(|cursor| cursor.saved()))
+            .chain(self.cursors.lock().iter().map(|cursor| cursor.saved()))
             .min()
             .unwrap_or(head)
     }
 
     fn drop_before(&self, floor: u64) -> std::io::Result<()> {
         let mut reader = self.journal.reader();
-        self.cursors.iter().try_for_each(|cursor| cursor.drop_before(floor, &mut reader))?;
+        self.cursors.lock().iter().try_for_each(|cursor| cursor.drop_before(floor, &mut reader))?;
         self.dispatcher.lock().drop_before(floor)
     }
 

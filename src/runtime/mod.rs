@@ -1,13 +1,22 @@
-//! Runs a configuration: opens `data_dir`, starts delivery, triggers and then sources, and stops in order.
+//! Runs a configuration: opens `data_dir`, moves from one configuration to the next, and stops in order.
+//!
+//! The start is the first such move. What a move does not touch keeps its queues, state and connections.
 
+mod backlog;
 mod cohorts;
+mod courier;
 mod delivery;
 mod dispatcher;
 mod engine;
+mod journalled;
 mod keeper;
+mod plan;
 mod queue;
+mod replay;
+mod resend;
 mod resume;
 mod route;
+mod routes;
 mod sender;
 mod sources;
 mod storage;
@@ -15,81 +24,180 @@ mod target;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
 
+pub use backlog::Backlog;
 pub use delivery::DeliveryState;
-pub use sources::Planned;
+pub use engine::STACK_LEN;
+pub use plan::{Plan, Planned, build_sinks};
+pub use replay::{Output, Replayed};
+pub use sources::FirstAttempts;
+pub use storage::Storage;
 
-use crate::config::{Config, ConfigError};
-use crate::metrics::Metrics;
-use crate::sink::{self, Sinks};
+use crate::config::{Config, WhenFull};
+use crate::metrics::{Labels, Metrics};
+use crate::sink::Sinks;
+use crate::source::Watchers;
 use crate::source::iotdb_wal::Until;
+use crate::store::RouteName;
 use delivery::Delivery;
 use engine::{Engine, Histories};
+use journalled::Journalled;
 use sender::Phase;
 use sources::Sources;
-use storage::Storage;
 
-/// A configuration whose files have all been read. Nothing is opened or connected yet.
-pub struct Plan {
-    pub config: Config,
-    sources: BTreeMap<String, Planned>,
-    sinks: Sinks,
+/// What a change touches has this long to end in order.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// What a statement asks for beyond its configuration.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Intent<'a> {
+    /// What is no longer configured keeps its backlog.
+    Configure,
+    /// Also goes on from a halt.
+    Start(&'a str),
+    /// Also discards its backlog.
+    DropTrigger(&'a str),
+    /// Also ends its session.
+    DropStream(&'a str),
 }
 
-impl Plan {
-    pub fn new(config: Config) -> Result<Self, ConfigError> {
-        let sources =
-            config.sources.iter().map(|(name, source)| Ok((name.clone(), Planned::new(name, source)?)));
-        let sources = sources.collect::<Result<_, _>>().map_err(|invalid| config.places.locate(&invalid))?;
-        Ok(Self { sinks: build_sinks(&config)?, sources, config })
-    }
+pub struct Applied {
+    pub discarded: Backlog,
+    pub first_attempts: FirstAttempts,
 }
 
-pub fn build_sinks(config: &Config) -> Result<Sinks, ConfigError> {
-    sink::build(&config.sinks, config.general.forward.pool_sizes())
-        .map_err(|invalid| config.places.locate(&invalid))
-}
-
+/// Its blocking methods need a thread of their own within the async runtime.
 pub struct Runtime {
-    storage: Storage,
+    pub storage: Storage,
     delivery: Delivery,
     engine: Engine,
     sources: Sources,
-    /// The sources that are yet to be started.
-    waiting: BTreeMap<String, Planned>,
-    config: Config,
+    journalled: Journalled,
+    sinks: Option<Sinks>,
+    shutdown_timeout: Duration,
     metrics: Metrics,
 }
 
 impl Runtime {
-    /// Opens `data_dir`, and begins to deliver its backlog.
-    pub fn open(plan: Plan, data_dir: &Path, metrics: Metrics) -> anyhow::Result<Self> {
-        let Plan { config, sources: waiting, sinks } = plan;
-        let storage = Storage::open(data_dir, &config.general, &metrics)?;
-        let (histories, sources) = (Histories::resume(&config, &storage)?, Sources::new(&waiting));
-        let (fed_routes, mut engine) = (histories.routes(), Engine::default());
-        let workers = engine.prepare(histories, &config, &sources, &storage, &metrics);
-        let delivery =
-            Delivery::start(&config, &sinks, &fed_routes, engine.cursors.clone(), &storage, &metrics)?;
-        engine.start(workers)?;
-        Ok(Self { storage, delivery, engine, sources, waiting, config, metrics })
+    /// Nothing runs until a plan is applied.
+    pub fn new(storage: Storage, metrics: Metrics) -> anyhow::Result<Self> {
+        let sources = Sources::new(&storage, &metrics);
+        Ok(Self {
+            delivery: Delivery::new(&storage, &metrics)?,
+            engine: Engine::new(&storage, &sources.hearings, &metrics),
+            journalled: Journalled::load(&storage.store)?,
+            sinks: None,
+            shutdown_timeout: Duration::ZERO,
+            sources,
+            storage,
+            metrics,
+        })
     }
 
     pub fn delivery_state(&self) -> DeliveryState {
         self.delivery.state.clone()
     }
 
-    /// Returns once each source takes what is written from now on, or has failed its first attempt.
-    pub async fn start_sources(&mut self, until: Until) -> anyhow::Result<()> {
-        let planned = std::mem::take(&mut self.waiting);
-        self.sources.start(planned, &self.config, until, &self.storage, &self.metrics).await?;
-        self.sources.tried_once().await;
-        Ok(())
+    pub fn watchers(&self) -> Watchers {
+        self.sources.watchers.clone()
+    }
+
+    /// The broker that a source is connected to.
+    pub fn connected_to(&self, source: &str) -> Option<String> {
+        self.sources.connected_to(source)
+    }
+
+    /// Whether a trigger that is gone still has work. Applying the same plan again clears what has finished.
+    pub fn has_leftovers(&self) -> bool {
+        self.delivery.routes.has_leftovers() || self.engine.has_leftovers()
+    }
+
+    /// The change takes effect at one position of the journal, which is saved when this returns.
+    /// After an error, parts of it may have, and the next plan that is applied puts that right.
+    pub fn apply(&mut self, plan: Plan, intent: Intent<'_>) -> anyhow::Result<Applied> {
+        let Plan { config, sources, mut sinks } = plan;
+        sinks.take_over();
+        self.set_limits(&config);
+        self.delivery.routes.aim(&config, &sinks)?;
+        let is_running = self.sinks.replace(sinks).is_some();
+
+        // Sources go first, so that no point is left out of the journal that a trigger will want.
+        let leaving = self.sources.change(&config, sources, intent);
+        let widened = self.journalled.update(&config, &self.storage.store)?;
+        Handle::current().block_on(async {
+            let _out_of_time =
+                tokio::join!(self.delivery.routes.retire(&config, intent), timeout(GRACE, leaving));
+            if is_running {
+                let _journal_full = timeout(GRACE, self.storage.journal.settled()).await;
+            }
+        });
+        let mut stages = config.stages(false);
+        self.sources.keep_before_stages(&mut stages);
+        self.engine.pause_for(&stages, &config);
+
+        let switched = self.switch(&config, &stages, intent, &widened);
+        let loaded = self.engine.loaded();
+        let discarded = switched?;
+        loaded?;
+        self.sources.follow(&stages);
+        self.metrics.forget(|labels| self.is_gone(labels, &config));
+        Ok(Applied { discarded, first_attempts: self.sources.start() })
+    }
+
+    fn set_limits(&mut self, config: &Config) {
+        let (general, has_logic) =
+            (&config.general, config.triggers.values().any(|trigger| !trigger.only_forwards()));
+        let max_size = general.journal.max_size.0;
+        let reserves =
+            general.journal.when_full == WhenFull::Block && (has_logic || self.engine.is_at_work());
+        self.storage.journal.set_size(max_size, if reserves { max_size / 4 } else { 0 });
+        self.storage.dead_letters.set_max_size(general.dead_letters.max_size.0);
+        self.shutdown_timeout = general.shutdown_timeout.0;
+    }
+
+    /// The keeper is held meanwhile, so that it neither saves older progress nor removes what is now needed.
+    fn switch(
+        &mut self,
+        config: &Config,
+        stages: &engine::Stages,
+        intent: Intent<'_>,
+        widened: &BTreeSet<String>,
+    ) -> anyhow::Result<Backlog> {
+        let keeper = self.delivery.keeper.clone();
+        let mut keeper = keeper.lock();
+        let mut histories = Histories::load(&self.storage)?;
+        let mut discarded = Backlog::new(&self.storage.journal);
+        let fit =
+            |head, discarded: &mut Backlog| histories.fit(config, stages, head, intent, widened, discarded);
+        let progress = self.delivery.reroute(config, intent, &mut discarded, fit)?;
+        histories.save(&self.storage.store)?;
+        keeper.save_changed(&config.general.journal, progress)?;
+        self.engine.resume(histories, stages, config)?;
+        Ok(discarded)
+    }
+
+    fn is_gone(&self, labels: &Labels, config: &Config) -> bool {
+        match ["source", "trigger", "sink"].map(|label| labels.get(label)) {
+            [Some(source), ..] => !config.sources.contains_key(source),
+            [_, Some(trigger), Some(sink)] => {
+                !self.delivery.routes.has(&RouteName { trigger: trigger.clone(), sink: sink.clone() })
+            }
+            [_, Some(trigger), None] => !config.triggers.contains_key(trigger) && !self.engine.runs(trigger),
+            [_, _, Some(sink)] => !config.sinks.contains_key(sink),
+            [None, None, None] => false,
+        }
+    }
+
+    /// From now on, sources start as they are configured.
+    pub fn start_sources(&mut self, until: Until) -> FirstAttempts {
+        self.sources.until = Some(until);
+        self.sources.start()
     }
 
     /// Waits until the sources have ended, and all their points are delivered or their trigger has halted.
@@ -104,7 +212,7 @@ impl Runtime {
     /// The first half of the time is for the sources and the backlog. The second is only for sends in
     /// flight, since one that is cut off may be delivered twice.
     pub async fn stop(mut self, hurry: impl Future<Output = ()>) -> anyhow::Result<bool> {
-        let (start, allowed) = (Instant::now(), self.config.general.shutdown_timeout.0);
+        let (start, allowed) = (Instant::now(), self.shutdown_timeout);
         self.sources.stop();
         let in_order = async {
             let _out_of_time = timeout_at(start + allowed / 2, async {
@@ -114,7 +222,7 @@ impl Runtime {
             })
             .await;
             let (sends, _triggers) = tokio::join!(
-                timeout_at(start + allowed, self.delivery.finish_sends()),
+                timeout_at(start + allowed, self.delivery.routes.finish_sends()),
                 timeout_at(start + allowed, self.engine.halt())
             );
             if sends.is_err() {
@@ -131,7 +239,7 @@ impl Runtime {
         drop(self.engine);
         self.storage.journal.close();
         self.delivery.close().await?;
-        let behind: BTreeSet<_> = state.unfinished().map(|lane| &lane.route.name).collect();
+        let behind: BTreeSet<_> = state.unfinished().iter().map(|lane| lane.route.name.clone()).collect();
         for name in &behind {
             warn!(
                 trigger = name.trigger,

@@ -26,7 +26,7 @@ pub fn known_end(saved: &BTreeMap<RouteName, Progress>) -> u64 {
 
 /// A new route starts at the head. A changed path applies from the head, and the backlog keeps the old one.
 ///
-/// A route without a `selector` takes only the outputs of its trigger's logic.
+/// A route without a `selector` is stopped, or takes only the outputs of its trigger's logic.
 pub fn configured(
     name: &RouteName,
     saved: Option<Progress>,
@@ -38,7 +38,7 @@ pub fn configured(
     let open = progress.spans.last().filter(|span| span.until.is_none()).map(|span| &span.selector);
     let was_orphan = open.is_none();
     if open != selector {
-        if !progress.spans.is_empty() && selector.is_some() {
+        if open.is_some() && selector.is_some() {
             info!(
                 trigger = name.trigger,
                 sink = name.sink,
@@ -52,7 +52,6 @@ pub fn configured(
             selector: selector.clone(),
         }));
     }
-    progress.takes_outputs |= selector.is_none();
     if progress.queues.len() != queues {
         let slowest = progress.queues.iter().copied().min().unwrap_or(Position::at_frame(journal.head));
         let earlier = std::mem::replace(&mut progress.queues, vec![slowest; queues]);
@@ -76,7 +75,11 @@ pub fn configured(
 /// remembered while the frames last, in case the name comes back.
 pub fn orphaned(name: &RouteName, mut progress: Progress, journal: Extent) -> Option<Progress> {
     close_span(&mut progress, journal.head);
-    let until = if progress.takes_outputs { journal.head } else { progress.spans.last()?.until? };
+    let until = if progress.takes_outputs {
+        progress.outputs_until.unwrap_or(journal.head)
+    } else {
+        progress.spans.last()?.until?
+    };
     let slowest = progress.queues.iter().min()?.frame;
     if slowest >= until {
         return None;
@@ -88,12 +91,6 @@ pub fn orphaned(name: &RouteName, mut progress: Progress, journal: Extent) -> Op
         );
         return None;
     }
-    warn!(
-        trigger = name.trigger,
-        sink = name.sink,
-        journal_bytes = until - slowest,
-        "a trigger or sink with a backlog is no longer configured; restore its name to have that delivered"
-    );
     Some(progress)
 }
 

@@ -1,39 +1,74 @@
 //! A trigger and one of its sinks: the unit that has progress of its own.
 
-use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::queue::Queue;
+use super::queue::{Offer, Queue};
 use crate::bell::Bell;
 use crate::config::QueueSettings;
-use crate::journal::Frame;
 use crate::metrics::RouteMetrics;
-use crate::model::{Audience, Format, Precision, Style};
-use crate::store::RouteName;
+use crate::model::{Audience, Format, Precision, Style, Template};
+use crate::store::{Position, RouteName};
 
-pub struct Route {
-    pub name: RouteName,
-    pub settings: QueueSettings,
-    pub metrics: RouteMetrics,
+/// A route for which any of this changes gets new lanes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RouteSettings {
+    pub queues: QueueSettings,
     pub format: Format,
     /// The unit that its sink wants timestamps in.
     pub precision: Option<Precision>,
-    /// Its lanes' numbers among those of all routes.
-    pub lanes: Range<usize>,
+    pub stop_if_exception: bool,
+}
+
+impl RouteSettings {
+    pub fn plain(queues: QueueSettings) -> Self {
+        Self { queues, format: Format::default(), precision: None, stop_if_exception: false }
+    }
+
+    /// A backlog of points stays one, though its sink was changed to take alerts.
+    pub fn style_for(&self, audience: &Audience, precision: Precision) -> Style {
+        let has_alerts = matches!(audience, Audience::Sinks { alerts: true, .. });
+        Style {
+            format: if self.format == Format::Alerts && !has_alerts { Format::Points } else { self.format },
+            rescale: self.precision.map(|wanted| (precision, wanted)).filter(|(from, to)| from != to),
+        }
+    }
+}
+
+pub struct Route {
+    pub name: RouteName,
+    pub settings: RouteSettings,
+    pub metrics: RouteMetrics,
+    /// Points that its former lanes had counted as matched, and that these are yet to take again.
+    pub counted_ahead: AtomicUsize,
 }
 
 impl Route {
-    /// A backlog of points stays one, though its sink was changed to take alerts.
-    pub fn style_for(&self, frame: &Frame) -> Style {
-        let has_alerts = matches!(frame.audience, Audience::Sinks { alerts: true, .. });
-        Style {
-            format: if self.format == Format::Alerts && !has_alerts { Format::Points } else { self.format },
-            rescale: self.precision.map(|wanted| (frame.precision, wanted)).filter(|(from, to)| from != to),
-        }
+    pub fn new(name: RouteName, settings: RouteSettings, metrics: RouteMetrics) -> Arc<Self> {
+        Arc::new(Self { name, settings, metrics, counted_ahead: 0.into() })
+    }
+
+    pub fn lanes(self: &Arc<Self>, room: &RoomSignal) -> Vec<Arc<Lane>> {
+        let lane = |_| Lane {
+            number: 0.into(),
+            route: self.clone(),
+            queue: Mutex::new(Queue::new(self.settings.queues)),
+            filled: Notify::new(),
+            given_up: false.into(),
+            is_failing: false.into(),
+            room: room.clone(),
+        };
+        (0..self.settings.queues.number).map(lane).map(Arc::new).collect()
+    }
+
+    /// Only one thread at a time fills a route's lanes.
+    pub fn count_matched(&self, points: usize) {
+        let ahead = self.counted_ahead.load(Relaxed);
+        self.counted_ahead.store(ahead.saturating_sub(points), Relaxed);
+        self.metrics.matched.inc_by(points.saturating_sub(ahead) as u64);
     }
 }
 
@@ -48,13 +83,16 @@ pub fn device_hash(device: &str) -> u32 {
 
 /// One of a route's queues, as the dispatcher and its sender share it.
 pub struct Lane {
-    pub number: usize,
+    /// Its place among the dispatcher's lanes.
+    pub number: AtomicUsize,
     pub route: Arc<Route>,
     pub queue: Mutex<Queue>,
     /// Wakes the sender for a first point or a full batch.
     pub filled: Notify,
     /// The sender has ended, and will deliver no more in this run.
     pub given_up: AtomicBool,
+    /// Its last send failed.
+    pub is_failing: AtomicBool,
     pub room: RoomSignal,
 }
 
@@ -66,15 +104,18 @@ pub struct RoomSignal {
 }
 
 impl Lane {
-    pub fn new(number: usize, route: &Arc<Route>, room: &RoomSignal) -> Arc<Self> {
-        Arc::new(Self {
-            number,
-            route: route.clone(),
-            queue: Mutex::new(Queue::new(route.settings)),
-            filled: Notify::new(),
-            given_up: false.into(),
-            room: room.clone(),
-        })
+    /// Returns where the lane became full, if it did.
+    pub fn fill(&self, offer: &Offer<'_>, template: &mut Template) -> Option<Position> {
+        let mut queue = self.queue.lock();
+        let (had, had_full_batch) = (queue.len(), queue.has_full_batch());
+        let full_at = queue.fill(offer, template);
+        self.route.count_matched(queue.len() - had);
+        let wakes_sender = queue.len() > had && (had == 0 || queue.has_full_batch() != had_full_batch);
+        drop(queue);
+        if wakes_sender {
+            self.filled.notify_one();
+        }
+        full_at
     }
 
     /// Runs a change that takes points out, and that returns how many of them it dropped.
@@ -83,7 +124,7 @@ impl Lane {
         self.route.metrics.dropped_journal_full.inc_by(change(&mut queue) as u64);
         if queue.take_room_signal() {
             drop(queue);
-            let _dispatcher_gone = self.room.lanes.send(self.number);
+            let _dispatcher_gone = self.room.lanes.send(self.number.load(Relaxed));
             self.room.bell.ring();
         }
     }

@@ -36,9 +36,15 @@ pub enum Phase {
 /// `stop_if_exception`, shared by all senders of a trigger.
 #[derive(Clone)]
 pub struct Halt {
-    pub on_failure: bool,
     pub halted: CancellationToken,
     pub gauge: IntGauge,
+}
+
+impl Halt {
+    pub fn new(gauge: IntGauge) -> Self {
+        gauge.set(0);
+        Self { halted: CancellationToken::new(), gauge }
+    }
 }
 
 pub struct Sender {
@@ -51,32 +57,32 @@ pub struct Sender {
 
 impl Sender {
     pub async fn run(mut self) {
-        let batch_size = self.lane.route.settings.batch_size;
+        let batch_size = self.lane.route.settings.queues.batch_size;
         // Halved by each refusal, until the point that is refused is alone.
         let mut limit = batch_size;
         let mut backoff: Option<ExponentialBackoff> = None;
         let mut unsure_sends = 0;
         while let Some((message, oldest)) = self.next_message(limit).await {
             let points = message.points();
-            let outcome = match self.target.sink.send(&message).await {
+            let outcome = match self.target.send(&message).await {
                 Ok(()) => {
                     self.lane.route.metrics.delivered.inc_by(points as u64);
                     self.target.accepted(oldest.received);
                     (limit, unsure_sends) = (batch_size.min(2 * limit), 0);
                     Ok(points)
                 }
-                Err(failure) if self.halt.on_failure => Err(failure),
+                Err(failure) if self.lane.route.settings.stop_if_exception => Err(failure),
                 Err(Failure::Unsure { cause, .. }) if unsure_sends < MAX_UNSURE_SENDS => {
                     unsure_sends += 1;
                     Err(Failure::retry(cause))
                 }
-                Err(Failure::Refused { .. } | Failure::Unsure { .. }) if points > 1 => {
+                Err(failure) if failure.is_about_the_message() && points > 1 => {
                     limit = points / 2;
                     Ok(0)
                 }
-                Err(Failure::Refused { cause, detail } | Failure::Unsure { cause, detail }) => {
+                Err(failure) if failure.is_about_the_message() => {
                     unsure_sends = 0;
-                    self.dead_letter(&message, cause, &detail).await.map(|()| points)
+                    self.dead_letter(&message, &failure).await.map(|()| points)
                 }
                 Err(failure) => Err(failure),
             };
@@ -85,9 +91,9 @@ impl Sender {
             self.lane.release(|queue| queue.end_send(settled));
             match outcome {
                 Ok(0) => {}
-                Ok(_) => backoff.take().into_iter().for_each(|_| self.target.lane_recovered()),
+                Ok(_) => backoff.take().into_iter().for_each(|_| self.target.lane_recovered(&self.lane)),
                 Err(failure) => {
-                    self.target.lane_failed(&failure, backoff.is_none());
+                    self.target.lane_failed(&self.lane, &failure);
                     let wait = backoff.get_or_insert_with(net::backoff).next().unwrap_or_default();
                     if !self.wait_to_retry(&failure, wait).await {
                         break;
@@ -107,15 +113,16 @@ impl Sender {
             }
             let due = {
                 let mut queue = self.lane.queue.lock();
-                let due =
-                    queue.oldest().map(|oldest| (oldest, oldest.queued + self.lane.route.settings.linger));
+                let due = queue
+                    .oldest()
+                    .map(|oldest| (oldest, oldest.queued + self.lane.route.settings.queues.linger));
                 match due {
                     Some((oldest, due))
                         if queue.has_full_batch()
                             || phase > Phase::Running
                             || due <= std::time::Instant::now() =>
                     {
-                        return Some((queue.begin_send(limit, self.target.sink.max_message_len())?, oldest));
+                        return Some((queue.begin_send(limit, self.target.max_message_len())?, oldest));
                     }
                     _ => due.map(|(_, due)| due),
                 }
@@ -128,7 +135,8 @@ impl Sender {
         }
     }
 
-    async fn dead_letter(&self, message: &Message, cause: String, detail: &str) -> Result<(), Failure> {
+    async fn dead_letter(&self, message: &Message, failure: &Failure) -> Result<(), Failure> {
+        let cause = failure.cause();
         let hold = |why: &str| Failure::Hold { cause: format!("{cause}, and {why}") };
         if !self.target.may_dead_letter() {
             return Err(hold("it has refused dead_letters.max_in_a_row points and accepted none"));
@@ -136,27 +144,28 @@ impl Sender {
         let name = &self.lane.route.name;
         let letter = DeadLetter {
             origin: Origin::Route { trigger: name.trigger.clone(), sink: name.sink.clone() },
-            reason: if detail.is_empty() { cause.clone() } else { format!("{cause}: {detail}") },
+            reason: failure.in_full(),
             payload: message.body(),
         };
         let ids = self.dead_letters.add(vec![letter]).await.map_err(|cause| hold(&format!("{cause:#}")))?;
         let id =
             ids.into_iter().flatten().next().ok_or_else(|| hold("the dead letters are at their max_size"))?;
         self.lane.route.metrics.dead_lettered.inc();
-        self.target.dead_lettered(&name.trigger, id, &cause);
+        self.lane.route.metrics.last_error.set(&format!("{}: {cause}", name.sink));
+        self.target.dead_lettered(&name.trigger, id, cause);
         Ok(())
     }
 
     /// Returns whether to try again.
     async fn wait_to_retry(&mut self, failure: &Failure, wait: Duration) -> bool {
-        if self.halt.on_failure {
+        if self.lane.route.settings.stop_if_exception {
             if !self.halt.halted.is_cancelled() {
                 let (name, cause) = (&self.lane.route.name, failure.cause());
                 error!(
                     trigger = name.trigger,
                     sink = name.sink,
                     cause,
-                    "halted by stop_if_exception; it keeps its place, and a restart goes on from there"
+                    "halted by stop_if_exception; it keeps its place, and START TRIGGER goes on from there"
                 );
             }
             self.halt.halted.cancel();
@@ -166,6 +175,7 @@ impl Sender {
         let asked = if let Failure::Retry { after, .. } = failure { *after } else { None };
         tokio::select! {
             () = sleep(wait.max(asked.unwrap_or_default())) => true,
+            () = self.target.settings_changed.notified() => true,
             _ = self.phase.wait_for(|phase| *phase >= Phase::Draining) => false,
         }
     }

@@ -1,155 +1,285 @@
-//! Starts and stops the configured sources.
+//! Starts and stops sources as they are configured, and tells them what the triggers need.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+use futures_util::future::{join_all, try_join_all};
+use tokio::sync::{Mutex, oneshot, watch};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, error_span, info, warn};
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span, error, error_span, info, warn};
 
-use super::Storage;
-use crate::bell::Bell;
+use super::engine::Stages;
+use super::journalled::needed_paths;
+use super::{Intent, Planned, Storage};
 use crate::config::{Config, before_name};
 use crate::metrics::Metrics;
-use crate::model::{Audience, Precision, Selection};
-use crate::setting::Invalid;
+use crate::model::Audience;
 use crate::source::iotdb_wal::{self, Until};
-use crate::source::{Hearing, Intake, SourceSettings, mqtt};
+use crate::source::{Demand, Hearings, Intake, SourceSettings, Watchers, mqtt};
+use crate::trigger::StageDefinition;
 
-/// A source whose settings have been put to the test, as far as that needs no connection.
-pub enum Planned {
-    Log(iotdb_wal::Plan),
-    Broker(Box<mqtt::Settings>),
-}
+/// A source that was started sends an error, or drops its end once it has tried.
+#[derive(Default)]
+pub struct FirstAttempts(Vec<oneshot::Receiver<anyhow::Error>>);
 
-impl Planned {
-    pub fn new(name: &str, settings: &SourceSettings) -> Result<Self, Invalid> {
-        match settings {
-            SourceSettings::IotdbWal(source) => source.plan().map(Self::Log),
-            SourceSettings::Mqtt(source) => {
-                source.broker().and_then(|broker| broker.dialer()).map(|_| Self::Broker(source.clone()))
-            }
-        }
-        .map_err(|invalid| invalid.under(&format!("sources.{name}")))
+impl FirstAttempts {
+    /// Waits until each source either takes what is written from now on, or has failed once.
+    pub async fn made(self) -> anyhow::Result<()> {
+        try_join_all(self.0.into_iter().map(async |attempt| attempt.await.map_or(Ok(()), Err)))
+            .await
+            .map(drop)
     }
 }
 
-#[derive(Default)]
-pub struct Sources {
-    pub hearings: BTreeMap<String, Hearing>,
-    pub precisions: BTreeMap<String, Precision>,
+struct Slot {
+    settings: SourceSettings,
+    /// Until it is started.
+    planned: Option<Planned>,
+    demand: watch::Sender<Demand>,
     stop: CancellationToken,
-    bells: Vec<Bell>,
-    running: JoinSet<()>,
-    first_attempts: Vec<oneshot::Receiver<()>>,
+    connected_to: mqtt::Connected,
+}
+
+pub struct Sources {
+    pub hearings: Hearings,
+    pub watchers: Watchers,
+    /// None starts before this is set.
+    pub until: Option<Until>,
+    slots: BTreeMap<String, Slot>,
+    /// Held by a source while it runs, so that the next of its name resumes from its last marks.
+    turns: BTreeMap<String, Arc<Mutex<()>>>,
+    /// Their frames may be addressed to BEFORE triggers.
+    with_before: BTreeSet<String>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+    storage: Storage,
+    metrics: Metrics,
 }
 
 impl Sources {
-    pub fn new(planned: &BTreeMap<String, Planned>) -> Self {
-        let precision = |source: &Planned| match source {
-            Planned::Log(plan) => plan.precision,
-            Planned::Broker(settings) => settings.precision,
-        };
+    pub fn new(storage: &Storage, metrics: &Metrics) -> Self {
+        let (hearings, watchers, slots, turns, with_before, stop, tasks) = Default::default();
         Self {
-            hearings: planned.keys().map(|name| (name.clone(), Hearing::default())).collect(),
-            precisions: planned.iter().map(|(name, source)| (name.clone(), precision(source))).collect(),
-            ..Self::default()
+            hearings,
+            watchers,
+            until: None,
+            slots,
+            turns,
+            with_before,
+            stop,
+            tasks,
+            storage: storage.clone(),
+            metrics: metrics.clone(),
         }
     }
 
-    pub async fn start(
+    pub fn runs(&self, name: &str, settings: &SourceSettings) -> bool {
+        self.slots.get(name).is_some_and(|slot| slot.settings == *settings)
+    }
+
+    pub fn connected_to(&self, name: &str) -> Option<String> {
+        self.slots.get(name)?.connected_to.lock().clone()
+    }
+
+    /// A further way into the journal, which treats points as that source's.
+    pub fn intake(&self, name: &str) -> Option<Intake> {
+        let (demand, hearing) = (self.slots.get(name)?.demand.subscribe(), self.hearings.of(name)?);
+        Some(Intake::new(name, self.storage.journal.clone(), demand, hearing, self.watchers.clone()))
+    }
+
+    /// Stops those that are changed or gone, and returns their end. The `planned` ones are not yet started.
+    pub fn change(
         &mut self,
-        planned: BTreeMap<String, Planned>,
         config: &Config,
-        until: Until,
-        storage: &Storage,
-        metrics: &Metrics,
-    ) -> anyhow::Result<()> {
-        let stages = config.stages(false);
-        for (name, source) in planned {
-            let triggers = config.triggers.values().filter(|trigger| trigger.selector.sees(&name));
-            let paths = triggers
-                .flat_map(|trigger| trigger.findings.also_reads.iter().chain([&trigger.selector.path]));
-            let needed = Selection::new(paths.chain(&config.general.journal.keep));
-            let audience = if stages.contains_key(&before_name(&name)) {
-                Audience::BeforeTriggers
-            } else {
-                Audience::Triggers
-            };
-            let hearing = self.hearings.get(&name).cloned().unwrap_or_default();
-            let intake = Intake::new(&name, storage.journal.clone(), needed, audience, hearing);
-            // At this level the span shows on every line, whatever the log's level.
-            let span = error_span!("source", source = name);
-            let started = match source {
-                Planned::Log(plan) => {
-                    self.start_log(plan, until, intake, storage, metrics).instrument(span).await
-                }
-                Planned::Broker(settings) => {
-                    span.in_scope(|| self.start_broker(&settings, intake, storage, metrics))
-                }
-            };
-            started.with_context(|| format!("cannot start the source {name}"))?;
+        planned: BTreeMap<String, Planned>,
+        intent: Intent<'_>,
+    ) -> impl Future + use<> {
+        let is_leaving = |name: &&String| planned.contains_key(*name) || !config.sources.contains_key(*name);
+        let mut turns = Vec::new();
+        for name in Vec::from_iter(self.slots.keys().filter(is_leaving).cloned()) {
+            if intent == Intent::DropStream(&name) {
+                self.forget_session(&name);
+            }
+            self.slots.remove(&name).into_iter().for_each(|slot| slot.stop.cancel());
+            turns.extend(self.turns.get(&name).cloned());
         }
-        Ok(())
-    }
-
-    async fn start_log(
-        &mut self,
-        plan: iotdb_wal::Plan,
-        until: Until,
-        intake: Intake,
-        storage: &Storage,
-        metrics: &Metrics,
-    ) -> anyhow::Result<()> {
-        plan.advice.iter().for_each(|advice| warn!("{advice}"));
-        info!(dirs = ?plan.dirs, precision = %plan.precision, replicated = plan.replicated, "reading IoTDB's WAL");
-        let (marks, metrics, span) =
-            (storage.marks.clone(), metrics.log_source(&intake.source), tracing::Span::current());
-        let prepare = move || span.in_scope(|| iotdb_wal::prepare(plan, until, intake, &marks, metrics));
-        let prepared = tokio::task::spawn_blocking(prepare).await??;
-        if let Some(problem) = prepared.problem().filter(|_| until == Until::CaughtUp) {
-            bail!("{problem}");
+        self.turns.retain(|_, turn| Arc::strong_count(turn) > 1);
+        self.hearings.retain(|name| config.sources.contains_key(name));
+        for (name, planned) in planned {
+            let Some(settings) = config.sources.get(&name).cloned() else { continue };
+            let precision =
+                if let Planned::Log(plan) = &planned { plan.precision } else { settings.stated_precision() };
+            self.hearings.declare(&name, precision, settings.only());
+            let (demand, connected_to) = Default::default();
+            self.slots.insert(
+                name,
+                Slot {
+                    settings,
+                    planned: Some(planned),
+                    demand,
+                    stop: self.stop.child_token(),
+                    connected_to,
+                },
+            );
         }
-        self.bells.push(prepared.bell());
-        let (stop, span) = (self.stop.clone(), tracing::Span::current());
-        self.running.spawn_blocking(move || span.in_scope(|| prepared.run(&stop)));
-        Ok(())
+        for (name, slot) in &self.slots {
+            let paths = Vec::from_iter(needed_paths(config, name).cloned());
+            slot.demand
+                .send_if_modified(|demand| std::mem::replace(&mut demand.paths, paths) != demand.paths);
+        }
+        join_all(turns.into_iter().map(async |turn| drop(turn.lock().await)))
     }
 
-    fn start_broker(
-        &mut self,
-        settings: &mqtt::Settings,
-        intake: Intake,
-        storage: &Storage,
-        metrics: &Metrics,
-    ) -> anyhow::Result<()> {
-        let metrics = metrics.broker_source(&intake.source);
-        let subscriber = mqtt::Subscriber::new(
-            settings,
-            storage.store.instance,
-            intake,
-            &storage.marks,
-            storage.dead_letters.clone(),
-            metrics,
-        )?;
-        let (tried, first_attempt) = oneshot::channel();
-        self.first_attempts.push(first_attempt);
-        self.running.spawn(subscriber.run(tried, self.stop.clone()).in_current_span());
-        Ok(())
+    /// Frames for BEFORE triggers can be on their way at any time, so a stage stays to pass them on.
+    pub fn keep_before_stages(&mut self, stages: &mut Stages) {
+        self.with_before
+            .extend(self.slots.keys().filter(|name| stages.contains_key(&before_name(name))).cloned());
+        for source in &self.with_before {
+            stages
+                .entry(before_name(source))
+                .or_insert(StageDefinition::Before { source: source.clone(), triggers: Vec::new() });
+        }
     }
 
-    /// Waits until each source either takes what is written from now on, or has failed once.
-    pub async fn tried_once(&mut self) {
-        futures_util::future::join_all(&mut self.first_attempts).await;
+    /// The stages must be running.
+    pub fn follow(&self, stages: &Stages) {
+        for (_, slot) in self.slots.iter().filter(|(name, _)| stages.contains_key(&before_name(name))) {
+            slot.demand.send_if_modified(|demand| {
+                std::mem::replace(&mut demand.audience, Audience::BeforeTriggers) != demand.audience
+            });
+        }
     }
 
-    pub async fn ended(&mut self) {
-        while self.running.join_next().await.is_some() {}
+    pub fn start(&mut self) -> FirstAttempts {
+        let Some(until) = self.until else { return FirstAttempts::default() };
+        let planned =
+            self.slots.iter_mut().filter_map(|(name, slot)| Some((name.clone(), slot.planned.take()?)));
+        let attempts = Vec::from_iter(planned).into_iter().filter_map(|(name, planned)| {
+            let ((tried, attempt), start) = (oneshot::channel(), self.starter(&name)?);
+            self.in_turn(&name, start.run(planned, until, tried));
+            Some(attempt)
+        });
+        FirstAttempts(attempts.collect())
+    }
+
+    fn forget_session(&mut self, name: &str) {
+        let Some((start, SourceSettings::Mqtt(settings))) =
+            self.starter(name).zip(self.slots.get(name).map(|slot| slot.settings.clone()))
+        else {
+            return;
+        };
+        let stop = self.stop.clone();
+        self.in_turn(name, async move {
+            if let Ok(subscriber) = (Starter { metrics: Metrics::default(), ..start }).subscriber(&settings) {
+                stop.run_until_cancelled(subscriber.forget()).await;
+            }
+        });
+    }
+
+    fn starter(&self, name: &str) -> Option<Starter> {
+        let (Slot { stop, connected_to, .. }, storage) = (self.slots.get(name)?, self.storage.clone());
+        Some(Starter {
+            intake: self.intake(name)?,
+            stop: stop.clone(),
+            connected_to: connected_to.clone(),
+            storage,
+            metrics: self.metrics.clone(),
+        })
+    }
+
+    fn in_turn(&mut self, name: &str, work: impl Future<Output = ()> + Send + 'static) {
+        let turn = self.turns.entry(name.into()).or_default().clone();
+        let in_turn = async move {
+            let _turn = turn.lock().await;
+            work.await;
+        };
+        // At this level the span shows on every line, whatever the log's level.
+        self.tasks.spawn(in_turn.instrument(error_span!("source", source = name)));
+    }
+
+    pub async fn ended(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     pub fn stop(&self) {
         self.stop.cancel();
-        self.bells.iter().for_each(Bell::ring);
+    }
+}
+
+/// What one source needs to run.
+struct Starter {
+    intake: Intake,
+    stop: CancellationToken,
+    connected_to: mqtt::Connected,
+    storage: Storage,
+    metrics: Metrics,
+}
+
+impl Starter {
+    async fn run(self, planned: Planned, until: Until, tried: oneshot::Sender<anyhow::Error>) {
+        let (name, stop, hearing, mut tried) =
+            (self.intake.source.clone(), self.stop.clone(), self.intake.hearing.clone(), Some(tried));
+        let outcome = match planned {
+            _ if stop.is_cancelled() => Ok(()),
+            Planned::Log(plan) => self.tail(plan, until, &mut tried).await,
+            Planned::Broker(settings) => match self.subscriber(&settings) {
+                Ok(subscriber) => return subscriber.run(tried.take(), stop).await,
+                Err(cause) => Err(cause),
+            },
+        };
+        // At the end of a run its last word stands, for the timers that are due by then.
+        if until == Until::Stopped {
+            hearing.down();
+        }
+        if let Some((Err(cause), tried)) =
+            Some(outcome.context(format!("cannot start the source {name}"))).zip(tried)
+            && let Err(cause) = tried.send(cause)
+        {
+            error!("{cause:#}");
+        }
+    }
+
+    async fn tail(
+        self,
+        plan: iotdb_wal::Plan,
+        until: Until,
+        tried: &mut Option<oneshot::Sender<anyhow::Error>>,
+    ) -> anyhow::Result<()> {
+        let Self { intake, stop, storage, metrics, .. } = self;
+        plan.advice.iter().for_each(|advice| warn!("{advice}"));
+        info!(dirs = ?plan.dirs, precision = %plan.precision, replicated = plan.replicated, "reading IoTDB's WAL");
+        let (metrics, span) = (metrics.log_source(&intake.source), Span::current());
+        let prepare = move || {
+            span.in_scope(|| iotdb_wal::prepare(plan, until, intake, &storage.journal.marks(), metrics))
+        };
+        let prepared = tokio::task::spawn_blocking(prepare).await??;
+        if let Some(problem) = prepared.problem().filter(|_| until == Until::CaughtUp) {
+            bail!("{problem}");
+        }
+        *tried = None;
+        let (bell, span, stopped) = (prepared.bell(), Span::current(), stop.clone());
+        let mut running = tokio::task::spawn_blocking(move || span.in_scope(|| prepared.run(&stop)));
+        if stopped.run_until_cancelled(&mut running).await.is_none() {
+            bell.ring();
+            running.await?;
+        }
+        Ok(())
+    }
+
+    fn subscriber(self, settings: &mqtt::Settings) -> anyhow::Result<mqtt::Subscriber> {
+        let Self { intake, connected_to, storage, metrics, .. } = self;
+        let (metrics, marks) = (metrics.broker_source(&intake.source), storage.journal.marks());
+        Ok(mqtt::Subscriber::new(
+            settings,
+            storage.store.instance,
+            intake,
+            &marks,
+            storage.dead_letters,
+            metrics,
+            connected_to,
+        )?)
     }
 }

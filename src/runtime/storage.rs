@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::{engine, resume};
 use crate::bell::Bell;
 use crate::config::General;
-use crate::journal::{Event, Journal, Marks};
+use crate::journal::{Event, Journal};
 use crate::metrics::{JournalMetrics, Metrics};
 use crate::store::{DeadLetters, Store};
 
@@ -17,9 +17,8 @@ pub struct Storage {
     pub store: Arc<Store>,
     pub dead_letters: DeadLetters,
     pub journal: Journal,
-    /// As they were when the journal was opened.
-    pub marks: Arc<Marks>,
     pub metrics: JournalMetrics,
+    pub(super) cursors: engine::Cursors,
     readers: Arc<Mutex<Vec<Bell>>>,
     /// Rung by the journal when it is full.
     pub keeper_bell: Bell,
@@ -37,19 +36,21 @@ impl Storage {
             Event::Full => full.ring(),
         };
         let known_end = resume::known_end(&store.progress()?).max(engine::known_end(store.stages()?)?);
-        let (journal, marks) = Journal::open(
+        let (journal, _) = Journal::open(
             &data_dir.join("journal"),
             settings.journal.max_size.0,
             known_end,
             metrics.clone(),
             notify,
         )?;
-        Ok(Self { store, dead_letters, journal, marks: marks.into(), metrics, readers, keeper_bell })
+        Ok(Self { store, dead_letters, journal, metrics, cursors: Arc::default(), readers, keeper_bell })
     }
 
     pub fn bell_for_new_frames(&self) -> Bell {
         let bell = Bell::default();
-        self.readers.lock().push(bell.clone());
+        let mut readers = self.readers.lock();
+        readers.retain(Bell::is_shared);
+        readers.push(bell.clone());
         bell
     }
 }

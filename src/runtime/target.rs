@@ -5,17 +5,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
 
+use parking_lot::RwLock;
+use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
+use super::GRACE;
+use super::route::Lane;
 use crate::metrics::SinkMetrics;
-use crate::sink::{Failure, Sink};
+use crate::sink::{Failure, Message, Sink};
 use crate::throttle::Throttle;
 
 pub struct Target {
     name: String,
-    pub sink: Arc<dyn Sink>,
+    sink: RwLock<Arc<dyn Sink>>,
+    pub settings_changed: Notify,
     metrics: SinkMetrics,
-    max_refusals: usize,
+    max_refusals: AtomicUsize,
     /// Points dead-lettered since the sink last accepted one.
     refusals: AtomicUsize,
     failing_lanes: AtomicUsize,
@@ -25,12 +30,14 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(name: &str, sink: Arc<dyn Sink>, max_refusals: usize, metrics: SinkMetrics) -> Self {
+    pub fn new(name: &str, sink: Arc<dyn Sink>, metrics: SinkMetrics) -> Self {
         metrics.up.set(1);
-        let (refusals, failing_lanes, failure_logged, failure_logs, refusal_logs) = Default::default();
+        let (max_refusals, refusals, failing_lanes, failure_logged, failure_logs, refusal_logs) =
+            Default::default();
         Self {
             name: name.into(),
-            sink,
+            sink: sink.into(),
+            settings_changed: Notify::new(),
             metrics,
             max_refusals,
             refusals,
@@ -41,6 +48,30 @@ impl Target {
         }
     }
 
+    /// Later sends take this sink.
+    pub fn update(&self, sink: Arc<dyn Sink>, has_changed: bool, max_refusals: usize) {
+        *self.sink.write() = sink;
+        self.max_refusals.store(max_refusals, Relaxed);
+        if has_changed {
+            self.refusals.store(0, Relaxed);
+            self.settings_changed.notify_waiters();
+        }
+    }
+
+    pub fn max_message_len(&self) -> usize {
+        self.sink.read().max_message_len()
+    }
+
+    /// One that hangs at a former address is given up.
+    pub async fn send(&self, message: &Message) -> Result<(), Failure> {
+        let (changed, sink) = (self.settings_changed.notified(), self.sink.read().clone());
+        tokio::select! {
+            biased;
+            outcome = sink.send(message) => outcome,
+            () = async { changed.await; tokio::time::sleep(GRACE).await } => Err(Failure::retry("the sink's settings have changed")),
+        }
+    }
+
     /// `received` is when the message's oldest point was read.
     pub fn accepted(&self, received: SystemTime) {
         self.refusals.store(0, Relaxed);
@@ -48,7 +79,7 @@ impl Target {
     }
 
     pub fn may_dead_letter(&self) -> bool {
-        self.refusals.load(Relaxed) < self.max_refusals
+        self.refusals.load(Relaxed) < self.max_refusals.load(Relaxed)
     }
 
     pub fn dead_lettered(&self, trigger: &str, id: u64, cause: &str) {
@@ -58,8 +89,9 @@ impl Target {
         }
     }
 
-    pub fn lane_failed(&self, failure: &Failure, was_healthy: bool) {
-        self.failing_lanes.fetch_add(was_healthy.into(), Relaxed);
+    pub fn lane_failed(&self, lane: &Lane, failure: &Failure) {
+        self.failing_lanes.fetch_add((!lane.is_failing.swap(true, Relaxed)).into(), Relaxed);
+        lane.route.metrics.last_error.set(&format!("{}: {}", self.name, failure.cause()));
         self.metrics.up.set(0);
         if self.failure_logs.allows() {
             self.failure_logged.store(true, Relaxed);
@@ -76,12 +108,18 @@ impl Target {
         }
     }
 
-    pub fn lane_recovered(&self) {
-        if self.failing_lanes.fetch_sub(1, Relaxed) == 1 {
-            self.metrics.up.set(1);
-            if self.failure_logged.swap(false, Relaxed) {
-                info!(sink = self.name, "the sink takes points again");
-            }
+    pub fn lane_recovered(&self, lane: &Lane) {
+        if self.lane_ended(lane) && self.failure_logged.swap(false, Relaxed) {
+            info!(sink = self.name, "the sink takes points again");
         }
+    }
+
+    /// Returns whether it was the last that failed.
+    pub fn lane_ended(&self, lane: &Lane) -> bool {
+        let was_last = lane.is_failing.swap(false, Relaxed) && self.failing_lanes.fetch_sub(1, Relaxed) == 1;
+        if was_last {
+            self.metrics.up.set(1);
+        }
+        was_last
     }
 }

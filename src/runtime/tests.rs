@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::dispatcher::{Dispatcher, Resumed};
 use super::resume::{self, Extent};
-use super::route::{Lane, RoomSignal, Route};
+use super::route::{Lane, RoomSignal, Route, RouteSettings};
 use crate::bell::Bell;
 use crate::config::QueueSettings;
 use crate::journal::{Draft, Journal, Marks};
@@ -25,6 +25,7 @@ struct World {
     rng: Rng,
     journal: Journal,
     dispatcher: Dispatcher,
+    room: RoomSignal,
     lanes: Vec<Arc<Lane>>,
     clock: i64,
     expected: [Points; 3],
@@ -32,35 +33,26 @@ struct World {
     _dir: tempfile::TempDir,
 }
 
-fn start(journal: &Journal, saved: Vec<Progress>, rng: &mut Rng) -> (Dispatcher, Vec<Arc<Lane>>) {
-    let (have_room, room_signals) = mpsc::channel();
-    let room = RoomSignal { lanes: have_room, bell: Bell::default() };
+fn new_route(
+    number: usize,
+    saved: Option<Progress>,
+    journal: &Journal,
+    room: &RoomSignal,
+    rng: &mut Rng,
+) -> Resumed {
+    let queues = QueueSettings {
+        number: rng.usize(1..5),
+        size: rng.usize(1..30),
+        batch_size: rng.usize(1..10),
+        batch_bytes: rng.usize(1..1000),
+        linger: Duration::ZERO,
+    };
+    let selector = Selector { path: PATHS[number].parse().unwrap(), sources: None };
+    let name = RouteName { trigger: number.to_string(), sink: String::new() };
     let extent = Extent { floor: journal.floor(), head: journal.head() };
-    let (mut routes, mut lanes, mut saved) = (Vec::new(), Vec::new(), saved.into_iter());
-    for (number, path) in PATHS.iter().enumerate() {
-        let queues = QueueSettings {
-            number: rng.usize(1..5),
-            size: rng.usize(1..30),
-            batch_size: rng.usize(1..10),
-            batch_bytes: rng.usize(1..1000),
-            linger: Duration::ZERO,
-        };
-        let selector = Selector { path: path.parse().unwrap(), sources: None };
-        let name = RouteName { trigger: number.to_string(), sink: String::new() };
-        let progress = resume::configured(&name, saved.next(), Some(&selector), queues.number, extent);
-        let metrics = Metrics::default().route("", "");
-        let route = Arc::new(Route {
-            name,
-            settings: queues,
-            format: Default::default(),
-            precision: None,
-            metrics,
-            lanes: lanes.len()..lanes.len() + queues.number,
-        });
-        lanes.extend(route.lanes.clone().map(|number| Lane::new(number, &route, &room)));
-        routes.push(Resumed { route, progress });
-    }
-    (Dispatcher::new(journal.clone(), routes, lanes.clone(), room_signals), lanes)
+    let progress = resume::configured(&name, saved, Some(&selector), queues.number, extent);
+    let route = Route::new(name, RouteSettings::plain(queues), Metrics::default().route("", ""));
+    Resumed { lanes: route.lanes(room), route, progress }
 }
 
 impl World {
@@ -68,9 +60,17 @@ impl World {
         let (dir, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         let (journal, _) =
             Journal::open(dir.path(), 1 << 30, 0, Metrics::default().journal(), |_| {}).unwrap();
-        let (dispatcher, lanes) = start(&journal, Vec::new(), &mut rng);
+        let (have_room, room_signals) = mpsc::channel();
+        let (room, mut dispatcher) = (
+            RoomSignal { lanes: have_room, bell: Bell::default() },
+            Dispatcher::new(journal.clone(), room_signals),
+        );
+        dispatcher.set_routes(
+            (0..PATHS.len()).map(|number| new_route(number, None, &journal, &room, &mut rng)).collect(),
+        );
+        let lanes = dispatcher.lanes.clone();
         let (expected, delivered) = Default::default();
-        Self { rng, journal, dispatcher, lanes, clock: 0, expected, delivered, _dir: dir }
+        Self { rng, journal, dispatcher, room, lanes, clock: 0, expected, delivered, _dir: dir }
     }
 
     fn append(&mut self) {
@@ -102,7 +102,7 @@ impl World {
 
     fn send(&mut self, lane: usize, succeeds: bool) {
         let lane = &self.lanes[lane];
-        let settings = lane.route.settings;
+        let settings = lane.route.settings.queues;
         let Some(message) = lane.queue.lock().begin_send(settings.batch_size, usize::MAX) else { return };
         assert!(lane.queue.lock().len() <= settings.size);
         assert!(message.points() == 1 || message.body().len() <= settings.batch_bytes);
@@ -127,9 +127,17 @@ impl World {
         }
     }
 
+    /// Some routes keep their lanes, as in a reload, and the others get new ones, as at a restart.
     fn restart(&mut self) {
-        let saved = self.dispatcher.progress().map(|(_, progress)| progress).collect();
-        (self.dispatcher, self.lanes) = start(&self.journal, saved, &mut self.rng);
+        let routes = self.dispatcher.progress().enumerate().map(|(number, (resumed, progress))| {
+            match self.rng.bool() {
+                true => Resumed { route: resumed.route.clone(), lanes: resumed.lanes.clone(), progress },
+                false => new_route(number, Some(progress), &self.journal, &self.room, &mut self.rng),
+            }
+        });
+        let routes = routes.collect();
+        self.dispatcher.set_routes(routes);
+        self.lanes = self.dispatcher.lanes.clone();
     }
 
     /// Serves these lanes, and no others, until they are through with the journal.
@@ -150,7 +158,7 @@ impl Drop for World {
 }
 
 #[test]
-fn each_point_is_delivered_once_and_in_order_across_restarts_with_other_queues() {
+fn each_point_is_delivered_once_and_in_order_across_reloads_and_restarts_with_other_queues() {
     for seed in 0..40 {
         let mut world = World::new(seed);
         for _ in 0..8 {
@@ -186,7 +194,7 @@ fn what_a_full_journal_drops_is_counted_to_the_point() {
         }
         world.drain(0..world.lanes.len());
         let count = |points: &Points| points.values().map(Vec::len).sum::<usize>() as u64;
-        for (number, (route, _)) in world.dispatcher.progress().enumerate() {
+        for (number, (Resumed { route, .. }, _)) in world.dispatcher.progress().enumerate() {
             let (written, delivered) = (count(&world.expected[number]), count(&world.delivered[number]));
             assert_eq!(route.metrics.matched.get(), written, "seed {seed}");
             assert_eq!(route.metrics.dropped_journal_full.get(), written - delivered, "seed {seed}");

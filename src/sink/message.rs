@@ -16,6 +16,13 @@ impl Message {
         Self { body: [b"[", unseparated, b"]"].concat().into(), lens }
     }
 
+    /// From a JSON array that was a message before.
+    pub fn parse(body: &[u8]) -> Option<Self> {
+        let objects: Vec<&serde_json::value::RawValue> = serde_json::from_slice(body).ok()?;
+        let text = String::from_iter(objects.iter().flat_map(|object| [object.get(), ","]));
+        Some(Self::new(text.as_bytes(), objects.iter().map(|object| object.get().len() as u32 + 1).collect()))
+    }
+
     /// The JSON array.
     pub fn body(&self) -> Bytes {
         self.body.clone()

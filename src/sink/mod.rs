@@ -5,19 +5,19 @@ pub mod http;
 mod iotdb;
 mod message;
 pub mod mqtt;
+mod set;
 pub mod stdout;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
 pub use message::Message;
+pub use set::{PoolSizes, Sinks};
 
 use crate::metrics::Metrics;
 use crate::model::{Format, Precision};
-use crate::setting::Invalid;
 use crate::store::Store;
 
 const MAX_DETAIL_LEN: usize = 1024;
@@ -27,7 +27,7 @@ const MAX_DETAIL_LEN: usize = 1024;
 /// Several sends may run at once, but never two with points of the same trigger and device. A
 /// message can come again after a failure or a crash. A send may be cancelled at any moment.
 pub trait Sink: Send + Sync {
-    /// Comes before any send, within the async runtime, for a sink that has work of its own.
+    /// Comes before any send, within the async runtime, for a sink that has work of its own. It can come again.
     fn start(&self, _name: &str, _store: &Arc<Store>, _metrics: &Metrics) -> anyhow::Result<()> {
         Ok(())
     }
@@ -70,6 +70,20 @@ impl Failure {
         if let Self::Refused { cause, detail } = self { Self::Unsure { cause, detail } } else { self }
     }
 
+    pub fn is_about_the_message(&self) -> bool {
+        matches!(self, Self::Refused { .. } | Self::Unsure { .. })
+    }
+
+    /// With the receiver's own words, and so not for the log.
+    pub fn in_full(&self) -> String {
+        match self {
+            Self::Refused { cause, detail } | Self::Unsure { cause, detail } if !detail.is_empty() => {
+                format!("{cause}: {detail}")
+            }
+            _ => self.cause().into(),
+        }
+    }
+
     pub fn cause(&self) -> &str {
         match self {
             Self::Retry { cause, .. }
@@ -80,7 +94,7 @@ impl Failure {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct SinkSettings {
     pub kind: SinkKind,
     pub format: Format,
@@ -90,7 +104,7 @@ pub struct SinkSettings {
     pub feeds: Option<Vec<String>>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum SinkKind {
     Http(http::Settings),
     Mqtt(mqtt::Settings),
@@ -115,36 +129,4 @@ impl SinkSettings {
             SinkKind::Mqtt(_) | SinkKind::Stdout => &[],
         }
     }
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct PoolSizes {
-    pub http: usize,
-    pub http_per_route: usize,
-    pub mqtt: usize,
-}
-
-pub type Sinks = BTreeMap<String, Arc<dyn Sink>>;
-
-/// Makes the sinks and their pools. It reads certificates, but connects to nothing.
-pub fn build(settings: &BTreeMap<String, SinkSettings>, sizes: PoolSizes) -> Result<Sinks, Invalid> {
-    let (mut http_pool, mut mqtt_pools) =
-        (http::Pool::new(sizes.http, sizes.http_per_route), mqtt::Pools::new(sizes.mqtt));
-    settings.values().flat_map(SinkSettings::http_servers).for_each(|server| http_pool.expect_sink(server));
-    let mut build_one = |sink: &SinkSettings| -> Result<Arc<dyn Sink>, Invalid> {
-        Ok(match &sink.kind {
-            SinkKind::Http(sink) => Arc::new(http::HttpSink(http::Client::new(sink, &mut http_pool)?)),
-            SinkKind::Mqtt(sink) => Arc::new(mqtt::MqttSink::new(sink, &mut mqtt_pools)?),
-            SinkKind::Stdout => Arc::new(stdout::StdoutSink),
-            SinkKind::Iotdb(sink) => Arc::new(iotdb::IotdbSink(http::Client::new(sink, &mut http_pool)?)),
-            SinkKind::Alertmanager(sink) => {
-                Arc::new(alertmanager::AlertmanagerSink::new(sink, &mut http_pool)?)
-            }
-        })
-    };
-    let built = settings.iter().map(|(name, sink)| match build_one(sink) {
-        Ok(sink) => Ok((name.clone(), sink)),
-        Err(invalid) => Err(invalid.under(&format!("sinks.{name}"))),
-    });
-    built.collect()
 }

@@ -1,12 +1,13 @@
 //! How far a source can vouch that nothing came, which is what a trigger's timers go by.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::model::{Heard, Micros, clock_at};
+use crate::model::{Heard, Micros, Pattern, Precision, Tick, Witness, clock_at};
 
 #[derive(Debug, Default)]
 struct State {
@@ -50,5 +51,45 @@ impl Hearing {
 
     pub async fn asked(&self) {
         self.question.notified().await;
+    }
+}
+
+#[derive(Debug, Default)]
+struct Known {
+    hearing: Hearing,
+    precision: Precision,
+    only: Option<Pattern>,
+}
+
+/// The sources that there are now, as triggers need to know them.
+#[derive(Debug, Clone, Default)]
+pub struct Hearings(Arc<Mutex<BTreeMap<String, Known>>>);
+
+impl Hearings {
+    pub fn declare(&self, source: &str, precision: Precision, only: Option<Pattern>) {
+        let mut all = self.0.lock();
+        let known = all.entry(source.into()).or_default();
+        (known.precision, known.only) = (precision, only);
+    }
+
+    pub fn retain(&self, is_kept: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|source, _| is_kept(source));
+    }
+
+    pub fn of(&self, source: &str) -> Option<Hearing> {
+        self.0.lock().get(source).map(|known| known.hearing.clone())
+    }
+
+    pub fn tick(&self) -> Tick {
+        let witness = |known: &Known| Witness { heard: known.hearing.get(), only: known.only.clone() };
+        self.0.lock().iter().map(|(source, known)| (source.clone(), witness(known))).collect()
+    }
+
+    /// That of the first source that is chosen, a stream only if there is no other.
+    pub fn precision(&self, is_chosen: impl Fn(&str) -> bool) -> Precision {
+        let all = self.0.lock();
+        let first =
+            all.iter().filter(|(source, _)| is_chosen(source)).min_by_key(|(_, known)| known.only.is_some());
+        first.map(|(_, known)| known.precision).unwrap_or_default()
     }
 }

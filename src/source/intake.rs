@@ -2,17 +2,28 @@
 
 use std::time::SystemTime;
 
-use super::Hearing;
+use tokio::sync::watch;
+
+use super::{Hearing, Watchers};
 use crate::journal::{Draft, Journal, Marks, Receipt};
 use crate::metrics::SourceMetrics;
-use crate::model::{Audience, Batch, Batches, Precision, Selection};
+use crate::model::{Audience, Batch, Batches, Pattern, Precision, Selection};
 
 const FRAME_LEN: usize = 256 << 10;
+
+/// What the triggers want of a source at present.
+#[derive(Debug, Default)]
+pub struct Demand {
+    pub paths: Vec<Pattern>,
+    pub audience: Audience,
+}
 
 pub struct Intake {
     pub source: String,
     journal: Journal,
+    demand: watch::Receiver<Demand>,
     needed: Selection,
+    pub watchers: Watchers,
     pub precision: Precision,
     pub hearing: Hearing,
     audience: Audience,
@@ -29,16 +40,19 @@ impl Intake {
     pub fn new(
         source: &str,
         journal: Journal,
-        needed: Selection,
-        audience: Audience,
+        mut demand: watch::Receiver<Demand>,
         hearing: Hearing,
+        watchers: Watchers,
     ) -> Self {
+        demand.mark_changed();
         Self {
             hearing,
-            audience,
+            watchers,
+            demand,
+            audience: Audience::default(),
             source: source.into(),
             journal,
-            needed,
+            needed: Selection::new([]),
             precision: Precision::default(),
             batches: Batches::default(),
             marks: Marks::new(),
@@ -47,6 +61,11 @@ impl Intake {
     }
 
     pub fn take(&mut self, batch: &Batch<'_>, metrics: &SourceMetrics) {
+        if self.demand.has_changed().unwrap_or(false) {
+            let Demand { paths, audience } = &*self.demand.borrow_and_update();
+            (self.needed, self.audience) = (Selection::new(paths), audience.clone());
+        }
+        self.watchers.show_batch(&self.source, batch);
         let needed = self.needed.columns(batch);
         let (mut columns, mut points, mut kept) = (0, 0, 0);
         let mut upcoming = needed.iter().peekable();

@@ -8,13 +8,18 @@ mod hearing;
 mod intake;
 pub mod iotdb_wal;
 pub mod mqtt;
+mod watchers;
 
-pub use hearing::Hearing;
-pub use intake::Intake;
+pub use hearing::{Hearing, Hearings};
+pub use intake::{Demand, Intake};
+pub use watchers::{Seen, Watch, Watchers};
 
-use crate::model::Precision;
+use std::sync::Arc;
 
-#[derive(Debug, Clone)]
+use crate::model::{Pattern, Precision};
+use crate::stream::Stream;
+
+#[derive(Debug, Clone, PartialEq)]
 pub enum SourceSettings {
     IotdbWal(iotdb_wal::Settings),
     Mqtt(Box<mqtt::Settings>),
@@ -24,6 +29,15 @@ impl SourceSettings {
     /// The sink that writes its points to the database.
     pub fn store(&self) -> Option<&String> {
         if let Self::Mqtt(source) = self { source.store.as_ref() } else { None }
+    }
+
+    pub fn stream(&self) -> Option<&Arc<Stream>> {
+        if let Self::Mqtt(source) = self { source.stream.as_ref() } else { None }
+    }
+
+    /// Covers all of its series, if they are known.
+    pub fn only(&self) -> Option<Pattern> {
+        self.stream()?.root().parse().ok()
     }
 
     /// As far as the file tells, without IoTDB's own settings.

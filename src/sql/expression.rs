@@ -3,15 +3,13 @@
 //! From the loosest to the tightest: `OR`; `AND`; `NOT`; comparisons, `IS`, `IN`, `BETWEEN` and `LIKE`;
 //! `||`; `+` and `-`; `*`, `/` and `%`; a sign. Chains are lists, so only nesting makes a tree deep.
 
-use std::iter::Peekable;
-
 use super::SqlError;
-use super::lexer::{Kind, Token, tokens};
+use super::lexer::{Dialect, Kind};
+use super::parser::Parser;
 use crate::model::Value;
 
-const MAX_DEPTH: usize = 48;
-const KEYWORDS: [&str; 12] =
-    ["and", "or", "not", "is", "in", "between", "like", "escape", "when", "then", "else", "end"];
+const KEYWORDS: [&str; 13] =
+    ["from", "and", "or", "not", "is", "in", "between", "like", "escape", "when", "then", "else", "end"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arithmetic {
@@ -45,7 +43,7 @@ type Operand = Box<Expression>;
 pub enum Form {
     /// `None` is NULL.
     Literal(Option<Value<'static>>),
-    /// The parts between the dots.
+    /// The steps of `a.b`, `a->b` or `a[0]`.
     Name(Vec<String>),
     /// The name is in lower case. `count(*)` has no arguments.
     Call(String, Vec<Expression>),
@@ -78,62 +76,10 @@ pub enum Form {
 type Parsed<T = Expression> = Result<T, SqlError>;
 
 pub fn parse_expression(text: &str) -> Parsed {
-    let mut parser =
-        Parser { tokens: tokens(text)?.into_iter().peekable(), end: text.trim_end().len(), depth: 0 };
-    let expression = parser.expression()?;
-    match parser.tokens.peek() {
-        None => Ok(expression),
-        Some(_) => Err(parser.expected("an operator or the end")),
-    }
-}
-
-struct Parser<'a> {
-    tokens: Peekable<std::vec::IntoIter<Token<'a>>>,
-    end: usize,
-    depth: usize,
+    Parser::whole(text, Dialect::Expression, "an operator or the end", Parser::expression)
 }
 
 impl Parser<'_> {
-    fn at(&mut self) -> usize {
-        self.tokens.peek().map_or(self.end, |token| token.at)
-    }
-
-    fn expected(&mut self, what: &str) -> SqlError {
-        SqlError::new(self.at(), format!("expected {what}"))
-    }
-
-    /// Takes the next token if it is this symbol or keyword.
-    fn takes(&mut self, wanted: &str) -> bool {
-        let fits = |token: &Token<'_>| matches!(token.kind, Kind::Word(text) | Kind::Symbol(text) if text.eq_ignore_ascii_case(wanted));
-        self.tokens.next_if(fits).is_some()
-    }
-
-    fn takes_one_of<T: Copy>(&mut self, choices: &[(&str, T)]) -> Option<T> {
-        choices.iter().find(|(text, _)| self.takes(text)).map(|(_, meaning)| *meaning)
-    }
-
-    fn require(&mut self, wanted: &str) -> Parsed<()> {
-        if self.takes(wanted) { Ok(()) } else { Err(self.expected(&format!("`{wanted}`"))) }
-    }
-
-    fn nested(&mut self, parse: fn(&mut Self) -> Parsed) -> Parsed {
-        if self.depth == MAX_DEPTH {
-            return Err(SqlError::new(self.at(), format!("an expression nests at most {MAX_DEPTH} deep")));
-        }
-        self.depth += 1;
-        let parsed = parse(self);
-        self.depth -= 1;
-        parsed
-    }
-
-    fn separated(&mut self, separator: &str, item: fn(&mut Self) -> Parsed) -> Parsed<Vec<Expression>> {
-        let mut items = vec![item(self)?];
-        while self.takes(separator) {
-            items.push(item(self)?);
-        }
-        Ok(items)
-    }
-
     fn chain(
         &mut self,
         operator: &str,
@@ -147,7 +93,7 @@ impl Parser<'_> {
         })
     }
 
-    fn expression(&mut self) -> Parsed {
+    pub(super) fn expression(&mut self) -> Parsed {
         self.nested(|parser| {
             parser.chain("OR", |parser| parser.chain("AND", Self::negation, Form::And), Form::Or)
         })
@@ -255,7 +201,7 @@ impl Parser<'_> {
         }
     }
 
-    fn primary(&mut self) -> Parsed {
+    pub(super) fn primary(&mut self) -> Parsed {
         let (at, error) = (self.at(), self.expected("a value"));
         let form = match self.tokens.next().map(|token| token.kind) {
             Some(Kind::Symbol("(")) => {
@@ -264,31 +210,33 @@ impl Parser<'_> {
             }
             Some(Kind::Number(text)) => Form::Literal(Value::from_number(text)),
             Some(Kind::Text(text)) => Form::Literal(Some(Value::Text(text.into()))),
-            Some(Kind::Backquoted(name)) => self.name(name)?,
+            Some(Kind::Backquoted(name)) => self.steps(name)?,
             Some(Kind::Word(word)) => match word.to_ascii_lowercase().as_str() {
                 "null" => Form::Literal(None),
                 truth @ ("true" | "false") => Form::Literal(Some(Value::Boolean(truth == "true"))),
                 "case" => self.case()?,
                 keyword if KEYWORDS.contains(&keyword) => return Err(error),
                 function if self.takes("(") => Form::Call(function.into(), self.arguments()?),
-                _ => self.name(word.into())?,
+                _ => self.steps(word.into())?,
             },
-            Some(Kind::Symbol(_)) | None => return Err(error),
+            Some(Kind::Symbol(_) | Kind::Path(_)) | None => return Err(error),
         };
         Ok(Expression { at, form })
     }
 
-    fn name(&mut self, first: String) -> Parsed<Form> {
-        let mut parts = vec![first];
-        while self.takes(".") {
-            let error = self.expected("a name");
-            parts.push(match self.tokens.next().map(|token| token.kind) {
-                Some(Kind::Word(word)) => word.into(),
-                Some(Kind::Backquoted(name)) => name,
-                _ => return Err(error),
-            });
+    fn steps(&mut self, first: String) -> Parsed<Form> {
+        let mut steps = vec![first];
+        loop {
+            if self.takes(".") || self.takes("->") {
+                steps.push(self.name()?);
+            } else if self.takes("[") {
+                let sign = if self.takes("-") { "-" } else { "" };
+                steps.push(format!("{sign}{}", self.whole_number()?));
+                self.require("]")?;
+            } else {
+                return Ok(Form::Name(steps));
+            }
         }
-        Ok(Form::Name(parts))
     }
 
     fn arguments(&mut self) -> Parsed<Vec<Expression>> {

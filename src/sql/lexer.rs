@@ -2,10 +2,20 @@
 
 use super::SqlError;
 
-const MAX_LEN: usize = 256 << 10;
 /// Longer ones first.
-const SYMBOLS: [&str; 19] =
-    ["<=", ">=", "<>", "!=", "==", "||", "<", ">", "=", "+", "-", "*", "/", "%", "(", ")", ",", ".", ";"];
+const SYMBOLS: [&str; 22] = [
+    "<=", ">=", "<>", "!=", "==", "||", "->", "<", ">", "=", "+", "-", "*", "/", "%", "(", ")", "[", "]",
+    ",", ".", ";",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Expression,
+    /// It also has comments and paths.
+    Statement,
+    /// After `CREATE STREAM`, where a backslash escapes within double quotes, as in Kuiper.
+    Stream,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Kind<'a> {
@@ -15,6 +25,15 @@ pub(super) enum Kind<'a> {
     Number(&'a str),
     Text(String),
     Symbol(&'static str),
+    /// Only after `ON` and `FROM`.
+    Path(&'a str),
+}
+
+impl Kind<'_> {
+    /// Whether it is this symbol or keyword.
+    pub fn is(&self, wanted: &str) -> bool {
+        matches!(self, Self::Word(text) | Self::Symbol(text) if text.eq_ignore_ascii_case(wanted))
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -23,18 +42,75 @@ pub(super) struct Token<'a> {
     pub kind: Kind<'a>,
 }
 
-pub(super) fn tokens(text: &str) -> Result<Vec<Token<'_>>, SqlError> {
-    if text.len() > MAX_LEN {
-        return Err(SqlError::new(0, format!("the text has more than {} KiB", MAX_LEN >> 10)));
+/// Ends after the first error.
+pub(super) fn tokens(text: &str, mut dialect: Dialect) -> impl Iterator<Item = Result<Token<'_>, SqlError>> {
+    let (mut rest, mut previous) = (text.trim_start_matches('\u{feff}'), Kind::Symbol(""));
+    std::iter::from_fn(move || {
+        let start = after_blanks(std::mem::take(&mut rest), dialect);
+        let at = text.len() - start.len();
+        let read = match start {
+            "" => return None,
+            _ if dialect != Dialect::Expression && start.starts_with("/*") => {
+                Err("this /* is never closed".into())
+            }
+            _ if dialect == Dialect::Stream && start.starts_with('"') => escaped(start),
+            _ if dialect == Dialect::Statement && (previous.is("ON") || previous.is("FROM")) => {
+                path_or_token(start)
+            }
+            _ => token(start),
+        };
+        let (kind, after) = match read {
+            Ok(read) => read,
+            Err(problem) => return Some(Err(SqlError::new(at, problem))),
+        };
+        if dialect == Dialect::Statement && previous.is("CREATE") && kind.is("STREAM") {
+            dialect = Dialect::Stream;
+        }
+        (rest, previous) = (after, kind.clone());
+        Some(Ok(Token { at, kind }))
+    })
+}
+
+fn after_blanks(mut text: &str, dialect: Dialect) -> &str {
+    loop {
+        text = text.trim_start();
+        let line = || text.strip_prefix("--").map(|line| line.split_once('\n').map_or("", |(_, rest)| rest));
+        let block = || Some(text.strip_prefix("/*")?.split_once("*/")?.1);
+        match line().or_else(block).filter(|_| dialect != Dialect::Expression) {
+            Some(rest) => text = rest,
+            None => return text,
+        }
     }
-    let (mut tokens, mut rest) = (Vec::new(), text.trim_start());
-    while !rest.is_empty() {
-        let at = text.len() - rest.len();
-        let (kind, after) = token(rest).map_err(|problem| SqlError::new(at, problem))?;
-        tokens.push(Token { at, kind });
-        rest = after.trim_start();
+}
+
+fn path_or_token(text: &str) -> Result<(Kind<'_>, &str), String> {
+    let (first, rest) = token(text)?;
+    if !first.is("root") {
+        return Ok((first, rest));
     }
-    Ok(tokens)
+    let mut is_quoted = false;
+    let ends = |c: char| {
+        is_quoted ^= c == '`';
+        !is_quoted && (c.is_whitespace() || c == ';')
+    };
+    let (path, rest) = text.split_at(text.find(ends).unwrap_or(text.len()));
+    Ok((Kind::Path(path), rest))
+}
+
+fn escaped(text: &str) -> Result<(Kind<'_>, &str), String> {
+    let (mut content, mut rest) = (String::new(), text.get(1..).unwrap_or_default().chars());
+    loop {
+        match rest.next().ok_or("this \" is never closed")? {
+            '"' => return Ok((Kind::Text(content), rest.as_str())),
+            '\\' => match rest.next() {
+                Some('t') => content.push('\t'),
+                Some('n') => content.push('\n'),
+                Some(plain @ ('"' | '\\')) => content.push(plain),
+                other => content.extend(['\\'].into_iter().chain(other)),
+            },
+            plain => content.push(plain),
+        }
+    }
 }
 
 fn token(text: &str) -> Result<(Kind<'_>, &str), String> {

@@ -1,9 +1,18 @@
 //! The lexer and the parser. Nothing here does I/O, or knows what a name means.
 
 mod expression;
+mod fields;
 mod lexer;
+mod parser;
+mod statement;
+#[cfg(test)]
+mod tests;
+mod typing;
 
 pub use expression::{Arithmetic, Comparison, Expression, Form, parse_expression};
+pub use fields::{FieldType, Fields, parse_fields};
+pub use statement::{Attribute, CreateStream, CreateTrigger, Select, Statement, Watched, parse_statement};
+pub use typing::{is_finished, masked, split_statements};
 
 /// A fault at a place in the text.
 #[derive(Debug, Clone, PartialEq, Eq)]

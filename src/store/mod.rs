@@ -1,22 +1,25 @@
-//! What lives in `data_dir` beside the journal: progress, state, alerts and dead letters, in one redb file.
+//! What lives in `data_dir` beside the journal: definitions, progress, state, alerts and dead letters, in one redb file.
 //!
 //! The table `meta` holds the format version, which covers every table and record here.
 
 mod alerts;
 mod dead_letters;
 mod progress;
+mod records;
 mod stages;
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
-pub use dead_letters::{DeadLetter, DeadLetters, Origin};
+pub use dead_letters::{DeadLetter, DeadLetters, Origin, StoredLetter};
 pub use progress::{Position, Progress, RouteName, Selector, Span};
+pub use records::Record;
 pub use stages::{SavedStage, StageChange, StateRows};
 
 /// A panic on this thread is turned into an error.
@@ -115,7 +118,8 @@ fn open_verified(path: &Path) -> anyhow::Result<Database> {
 /// The file gets its name only when it is complete, so a crash here leaves nothing unreadable.
 fn create(path: &Path) -> anyhow::Result<()> {
     let draft = path.with_extension("new");
-    File::create(&draft)?;
+    // Definitions can hold passwords.
+    File::create(&draft)?.set_permissions(Permissions::from_mode(0o600))?;
     let database = Database::builder().set_cache_size(CACHE_BYTES).create(&draft)?;
     let transaction = database.begin_write()?;
     let mut meta = transaction.open_table(META)?;

@@ -65,6 +65,9 @@ pub struct Progress {
     pub earlier_queues: Vec<Vec<Position>>,
     /// The trigger has had logic, whose outputs are addressed to this route and need no span.
     pub takes_outputs: bool,
+    /// Where those outputs end, once it is no longer configured.
+    #[serde(default)]
+    pub outputs_until: Option<u64>,
 }
 
 impl Store {

@@ -13,8 +13,8 @@ use super::rules::Program;
 use super::script::Script;
 use super::window::WindowSettings;
 use super::{Surroundings, output::Emitter};
-use crate::model::Pattern;
-use crate::setting::{Invalid, Period, Size};
+use crate::model::{Micros, Pattern, Witness};
+use crate::setting::{Invalid, Period, Secrets, Size};
 
 /// Logic that reads the journal at one position: an AFTER trigger, or the BEFORE triggers of a source.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -40,6 +40,11 @@ impl StageDefinition {
             }
             Self::Before { source, .. } => source == name,
         }
+    }
+
+    /// Whether its timers depend on this source.
+    pub fn listens_to(&self, source: &str, witness: &Witness) -> bool {
+        self.sees(source) && witness.only.as_ref().is_none_or(|only| only.overlaps(&self.path()))
     }
 
     /// The series that it must be given.
@@ -69,6 +74,18 @@ pub struct Definition {
     pub script: Option<ScriptFile>,
     pub max_ahead: Duration,
     pub state: StateLimits,
+    #[serde(default)]
+    pub pause: Pause,
+}
+
+/// What STOP and START have done to a trigger.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pause {
+    #[default]
+    Never,
+    Stopped,
+    /// Its timers count from here, since it heard nothing before.
+    EndedAt(Micros),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,11 +130,33 @@ pub struct Findings {
 impl Definition {
     /// Whether it only hands its points to its sinks.
     pub fn is_plain(&self) -> bool {
-        let expressions = [&self.filter, &self.having, &self.select, &self.into];
-        expressions.into_iter().all(Option::is_none)
-            && self.window.is_none()
-            && self.alert.is_none()
-            && self.script.is_none()
+        self.script.is_none() && self.steps().iter().all(|(_, is_set)| !is_set)
+    }
+
+    /// Its script's name, or the steps that it has.
+    pub fn summary(&self) -> String {
+        let steps = self.steps().into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| key);
+        let steps = Some(Vec::from_iter(steps).join(", ")).filter(|steps| !steps.is_empty());
+        self.script.as_ref().map(|script| script.name.clone()).or(steps).unwrap_or_else(|| "forward".into())
+    }
+
+    fn steps(&self) -> [(&'static str, bool); 6] {
+        [
+            ("where", self.filter.is_some()),
+            ("window", self.window.is_some()),
+            ("having", self.having.is_some()),
+            ("select", self.select.is_some()),
+            ("into", self.into.is_some()),
+            ("alert", self.alert.is_some()),
+        ]
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.pause == Pause::Stopped
+    }
+
+    pub(super) fn secrets(&self) -> Secrets {
+        Secrets::among(self.overrides.iter().flat_map(|(_, texts)| texts).chain(&self.with))
     }
 
     /// Compiles it, and runs a script as far as its `onCreate`.
@@ -125,15 +164,7 @@ impl Definition {
         self.state.expire_after.positive("state.expire_after")?;
         self.state.max_size.within("state.max_size", 4 << 10, 1 << 40)?;
         let Some(file) = &self.script else { return Ok(Program::compile(self)?.findings(self)) };
-        let rules = [
-            ("where", self.filter.is_some()),
-            ("window", self.window.is_some()),
-            ("having", self.having.is_some()),
-            ("select", self.select.is_some()),
-            ("into", self.into.is_some()),
-            ("alert", self.alert.is_some()),
-        ];
-        if let Some((key, _)) = rules.iter().find(|(_, is_set)| *is_set) {
+        if let Some((key, _)) = self.steps().iter().find(|(_, is_set)| *is_set) {
             return Err(Invalid::new(key, "does not go with a `script`, which does that itself"));
         }
         let surroundings = Surroundings::default();

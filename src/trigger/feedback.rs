@@ -3,8 +3,9 @@
 //! Most links are known at load. A script's are added as it emits.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::model::{Pattern, PatternTrie};
 
@@ -17,7 +18,10 @@ pub enum Way {
 }
 
 #[derive(Debug)]
-pub struct Feedback {
+pub struct Feedback(RwLock<Arc<Graph>>);
+
+#[derive(Debug)]
+struct Graph {
     /// Triggers are numbered by their place here.
     triggers: Vec<(String, Pattern)>,
     trie: PatternTrie,
@@ -35,25 +39,23 @@ impl Default for Feedback {
 impl Feedback {
     pub fn new(triggers: Vec<(String, Pattern)>, mut readers: BTreeMap<Way, BTreeSet<usize>>) -> Self {
         readers.retain(|_, readers| !readers.is_empty());
-        Self {
-            trie: PatternTrie::new(triggers.iter().map(|(_, path)| path)),
-            triggers,
-            readers,
-            links: Mutex::default(),
-        }
+        let trie = PatternTrie::new(triggers.iter().map(|(_, path)| path));
+        Self(Arc::new(Graph { trie, triggers, readers, links: Mutex::default() }).into())
+    }
+
+    /// Running scripts go on with the links of a new configuration.
+    pub fn adopt(&self, newer: &Self) {
+        let graph = newer.0.read().clone();
+        *self.0.write() = graph;
     }
 
     /// Notes that the trigger sends such series this way. The error names the loop's triggers.
     pub fn add_pattern(&self, trigger: &str, way: &Way, output: &Pattern) -> Result<(), String> {
+        let graph = self.0.read();
         let overlaps =
-            |reader: &usize| self.triggers.get(*reader).is_some_and(|(_, path)| path.overlaps(output));
-        self.readers
-            .get(way)
-            .into_iter()
-            .flatten()
-            .copied()
-            .filter(overlaps)
-            .try_for_each(|reader| self.link(trigger, reader))
+            |reader: &usize| graph.triggers.get(*reader).is_some_and(|(_, path)| path.overlaps(output));
+        let readers = graph.readers.get(way).into_iter().flatten().copied();
+        readers.filter(overlaps).try_for_each(|reader| graph.link(trigger, reader))
     }
 
     /// The same for one series.
@@ -64,11 +66,14 @@ impl Feedback {
         device: &str,
         measurement: &str,
     ) -> Result<(), String> {
-        let Some(readers) = self.readers.get(way) else { return Ok(()) };
-        let matching = self.trie.matches_series(device, measurement).into_iter();
-        matching.filter(|reader| readers.contains(reader)).try_for_each(|reader| self.link(trigger, reader))
+        let graph = self.0.read();
+        let Some(readers) = graph.readers.get(way) else { return Ok(()) };
+        let matching = graph.trie.matches_series(device, measurement).into_iter();
+        matching.filter(|reader| readers.contains(reader)).try_for_each(|reader| graph.link(trigger, reader))
     }
+}
 
+impl Graph {
     fn link(&self, trigger: &str, reader: usize) -> Result<(), String> {
         let Some(writer) = self.triggers.iter().position(|(name, _)| name == trigger) else { return Ok(()) };
         let mut links = self.links.lock();

@@ -16,7 +16,7 @@ pub trait Outlet {
     fn output(&mut self, audience: &Audience, precision: Precision, batches: &Batches);
 
     /// Points that a trigger's logic failed on.
-    fn dead_letter(&mut self, trigger: &str, reason: String, points: &Batches);
+    fn dead_letter(&mut self, trigger: &str, reason: String, precision: Precision, points: &Batches);
 }
 
 /// Points for one audience, in order.
@@ -212,7 +212,13 @@ impl Emitter {
         }
     }
 
-    pub fn dead_letter(&mut self, reason: String, points: &[Point<'_>], outlet: &mut dyn Outlet) {
+    pub fn dead_letter(
+        &mut self,
+        reason: String,
+        precision: Precision,
+        points: &[Point<'_>],
+        outlet: &mut dyn Outlet,
+    ) {
         let mut writer = PointWriter::default();
         points.iter().for_each(|point| writer.push(point));
         self.metrics.dead_lettered.inc_by(points.len() as u64);
@@ -223,7 +229,8 @@ impl Emitter {
                 "a trigger failed on a point, which is dead-lettered"
             );
         }
-        outlet.dead_letter(&self.trigger, reason, &writer.take());
+        self.metrics.last_error.set(&reason);
+        outlet.dead_letter(&self.trigger, reason, precision, &writer.take());
     }
 
     pub fn flush(&mut self, outlet: &mut dyn Outlet) {

@@ -68,7 +68,7 @@ impl Simulation {
             .filter(|due| !sources_down && *due <= end)
         {
             self.heard.until = self.heard.until.max(due);
-            let tick: Tick = self.sources.iter().map(|source| (source.clone(), Some(self.heard))).collect();
+            let tick: Tick = self.sources.iter().map(|source| (source.clone(), self.heard.into())).collect();
             self.each(|_| true, |stage, outlet| stage.tick(&tick, outlet));
             if self.clock() == Micros::MAX {
                 break;
@@ -131,7 +131,7 @@ impl Outlet for Collector {
         }
     }
 
-    fn dead_letter(&mut self, trigger: &str, reason: String, points: &Batches) {
+    fn dead_letter(&mut self, trigger: &str, reason: String, _: Precision, points: &Batches) {
         let points = points.iter().flat_map(|batch| batch.each_point());
         self.outputs.extend(points.map(|point| labelled(fields(&point), trigger, ("dead_letter", &reason))));
     }

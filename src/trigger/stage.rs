@@ -3,7 +3,7 @@
 use super::output::Emitter;
 use super::rules::{Program, Rules};
 use super::script::Script;
-use super::{Arrival, Definition, Outlet, StageDefinition, Surroundings};
+use super::{Arrival, Definition, Outlet, Pause, StageDefinition, Surroundings};
 use crate::metrics::TriggerMetrics;
 use crate::model::{Audience, Batch, Batches, Heard, Micros, Precision, Selection, Tick};
 use crate::store::StateRows;
@@ -29,6 +29,16 @@ struct Link {
     logic: Logic,
     selection: Selection,
     gauges: Gauges,
+    pause: Pause,
+    is_started: bool,
+}
+
+impl Link {
+    fn stop(&mut self, clock: Micros, outlet: &mut dyn Outlet) {
+        if let (true, Logic::Script(script)) = (std::mem::take(&mut self.is_started), &mut self.logic) {
+            script.stop(clock, outlet);
+        }
+    }
 }
 
 /// This link's part of its trigger's gauges, since a BEFORE trigger runs once for each source.
@@ -104,7 +114,13 @@ impl Stage {
                     .map_err(|invalid| invalid.to_string()),
             };
             let logic = logic.map_err(|problem| format!("trigger {}: {problem}", trigger.name))?;
-            Ok(Link { logic, selection: Selection::new([&trigger.path]), gauges })
+            Ok(Link {
+                logic,
+                selection: Selection::new([&trigger.path]),
+                gauges,
+                pause: trigger.pause,
+                is_started: false,
+            })
         };
         let links = definition.triggers().iter().map(link).collect::<Result<_, String>>()?;
         Ok(Self { links, passed: before.map(|_| Passed::default()), definition })
@@ -125,28 +141,34 @@ impl Stage {
 
     /// `arrival` serves for what it emits before any point has come.
     pub fn start(&mut self, arrival: Arrival, outlet: &mut dyn Outlet) {
-        self.each(
-            arrival.clock,
-            outlet,
-            |logic, outlet| either!(logic, inner => inner.start(arrival, outlet)),
-        );
+        self.each(arrival.clock, outlet, |link, outlet| {
+            link.is_started = link.pause != Pause::Stopped;
+            if link.is_started {
+                either!(&mut link.logic, inner => inner.start(arrival, outlet));
+            }
+        });
     }
 
     pub fn stop(&mut self, clock: Micros, outlet: &mut dyn Outlet) {
-        self.each(clock, outlet, |logic, outlet| {
-            if let Logic::Script(script) = logic {
-                script.stop(clock, outlet);
-            }
-        });
+        self.each(clock, outlet, |link, outlet| link.stop(clock, outlet));
     }
 
     pub fn take(&mut self, batch: &Batch<'_>, arrival: Arrival, outlet: &mut dyn Outlet) {
         run(&mut self.links, &mut self.passed, batch, arrival, outlet);
     }
 
+    /// The same for points that have passed the triggers ahead of this one.
+    pub fn take_from(&mut self, trigger: &str, batch: &Batch<'_>, arrival: Arrival, outlet: &mut dyn Outlet) {
+        let ahead = self.definition.triggers().iter().take_while(|one| one.name != trigger).count();
+        run(self.links.get_mut(ahead..).unwrap_or_default(), &mut self.passed, batch, arrival, outlet);
+    }
+
     /// The stretch in which all of its sources were heard. `None` holds its timers off.
     pub fn heard(&self, tick: &Tick) -> Option<Heard> {
-        let own = tick.iter().filter(|(source, _)| self.definition.sees(source)).map(|(_, heard)| *heard);
+        let own = tick
+            .iter()
+            .filter(|(source, witness)| self.definition.listens_to(source, witness))
+            .map(|(_, witness)| witness.heard);
         own.reduce(|a, b| {
             a.zip(b).map(|(a, b)| Heard { since: a.since.max(b.since), until: a.until.min(b.until) })
         })?
@@ -154,17 +176,21 @@ impl Stage {
 
     pub fn tick(&mut self, tick: &Tick, outlet: &mut dyn Outlet) {
         if let Some(heard) = self.heard(tick) {
-            self.each(
-                heard.until,
-                outlet,
-                |logic, outlet| either!(logic, inner => inner.tick(heard, outlet)),
-            );
+            self.each(heard.until, outlet, |link, outlet| {
+                let heard = match link.pause {
+                    Pause::Never => heard,
+                    Pause::Stopped => return,
+                    Pause::EndedAt(start) => Heard { since: heard.since.max(start), ..heard },
+                };
+                either!(&mut link.logic, inner => inner.tick(heard, outlet));
+            });
         }
     }
 
     /// No tick can have an effect before this time.
     pub fn next_due(&mut self) -> Option<Micros> {
-        self.links.iter_mut().filter_map(|link| either!(&mut link.logic, inner => inner.next_due())).min()
+        let running = self.links.iter_mut().filter(|link| link.pause != Pause::Stopped);
+        running.filter_map(|link| either!(&mut link.logic, inner => inner.next_due())).min()
     }
 
     pub fn flush(&mut self, outlet: &mut dyn Outlet) {
@@ -195,8 +221,9 @@ impl Stage {
     ) -> Result<(), String> {
         let triggers = self.definition.triggers().to_vec();
         let mut remaining = triggers.iter();
-        self.each(clock, outlet, |logic, outlet| {
-            let Some(own) = remaining.next() else { return };
+        self.each(clock, outlet, |link, outlet| {
+            link.stop(clock, outlet);
+            let (logic, Some(own)) = (&mut link.logic, remaining.next()) else { return };
             let mut heirs = next.iter().flat_map(|next| next.definition.triggers().iter().zip(&next.links));
             let heir = heirs.find(|(heir, _)| heir.name == own.name).map(|(heir, link)| (heir, &link.logic));
             match (&mut *logic, heir) {
@@ -229,11 +256,11 @@ impl Stage {
         &mut self,
         clock: Micros,
         outlet: &mut dyn Outlet,
-        mut act: impl FnMut(&mut Logic, &mut dyn Outlet),
+        mut act: impl FnMut(&mut Link, &mut dyn Outlet),
     ) {
         let mut links = self.links.as_mut_slice();
         while let Some((link, rest)) = links.split_first_mut() {
-            act(&mut link.logic, outlet);
+            act(link, outlet);
             run_onward(link, rest, &mut self.passed, clock, outlet);
             links = rest;
         }
@@ -250,7 +277,7 @@ fn run(
 ) {
     while let Some((link, rest)) = links.split_first_mut() {
         let chosen = link.selection.columns(batch);
-        if !chosen.is_empty() {
+        if !chosen.is_empty() && link.pause != Pause::Stopped {
             either!(&mut link.logic, inner => inner.take(batch, &chosen, arrival, outlet));
             return run_onward(link, rest, passed, arrival.clock, outlet);
         }

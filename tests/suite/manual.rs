@@ -23,7 +23,7 @@ fn assert_valid(config: &str, certificates: &Certificates) {
     fs::write(&path, config).unwrap();
     let output = afterwrite()
         .args(["check", "--config", &path])
-        .envs([("HOOK_TOKEN", "t"), ("IOTDB_PASSWORD", "p")])
+        .envs([("HOOK_TOKEN", "t"), ("IOTDB_PASSWORD", "p"), ("HALL_TOKEN", "0123456789abcdefghij")])
         .output()
         .unwrap();
     assert!(output.status.success(), "{}in:\n{config}", String::from_utf8_lossy(&output.stderr));
@@ -81,6 +81,36 @@ fn every_configuration_script_and_case_in_the_docs_is_valid() {
         } else {
             assert_valid(&completed(example), &folder);
         }
+    }
+}
+
+/// Queries would not end, so they are only begun.
+#[test]
+fn every_statement_in_the_docs_runs() {
+    let (broker, receiver) = (Mosquitto::start(), Receiver::start());
+    let sidecar = Sidecar::new(&format!("{}[sinks.hook]\ntype = 'stdout'", Sidecar::WAL_SOURCE));
+    sidecar.add_script("alert_listener.js", &page("config/examples/triggers/alert_listener.js"));
+    fs::write(sidecar.path("mqtt_source.yaml"), format!("server: tcp://127.0.0.1:{}", broker.port)).unwrap();
+    let (sidecar, pages) = (sidecar.started(), ["docs/sql.md", "docs/streams.md", "README.md"].map(page));
+    let in_blocks =
+        pages.iter().flat_map(|page| blocks(page, "sql")).flat_map(|block| block.split_inclusive(';'));
+    let in_commands = pages
+        .iter()
+        .flat_map(|page| page.lines())
+        .filter(|line| line.starts_with("afterwrite sql ") || line.starts_with("afterwrite query "));
+    let statements = Vec::from_iter(
+        in_blocks
+            .filter(|text| text.ends_with(';'))
+            .chain(in_commands.filter_map(|line| line.split('"').nth(1))),
+    );
+    assert!(statements.len() >= 15);
+    for statement in statements {
+        let (status, body) = sidecar.api(
+            "sql",
+            &[],
+            &serde_json::json!({ "sql": statement.replace(":8080", &format!(":{}", receiver.port)) }),
+        );
+        assert_eq!(status, 200, "{statement}: {body}");
     }
 }
 

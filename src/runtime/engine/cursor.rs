@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
@@ -10,6 +11,7 @@ use super::history::History;
 use crate::journal::{Found, Frame, JournalReader};
 use crate::metrics::{Metrics, StageMetrics};
 use crate::model::{Audience, Batch, Match, PatternTrie, ShapeCache, batches};
+use crate::runtime::delivery::Lag;
 use crate::trigger::StageDefinition;
 
 /// One generation of one stage.
@@ -22,9 +24,14 @@ struct Interest {
 struct Offsets {
     /// The first frame that the worker has not taken.
     next: u64,
+    /// When the last that it took was read from its source.
+    received: Option<SystemTime>,
     /// Where a restart would begin.
     saved: u64,
 }
+
+/// Those of all workers.
+pub type Cursors = Arc<Mutex<Vec<Arc<Cursor>>>>;
 
 pub struct Cursor {
     offsets: Mutex<Offsets>,
@@ -39,18 +46,16 @@ impl Cursor {
     pub(super) fn new(histories: &[History], metrics: &Metrics) -> Self {
         let mut interests = Vec::new();
         for (seat, history) in histories.iter().enumerate() {
-            let ends = history.generations.iter().skip(1).map(|next| next.from).chain([u64::MAX]);
-            interests.extend(history.generations.iter().zip(ends).filter_map(|(generation, end)| {
-                Some(Interest {
-                    seat,
-                    frames: generation.from.max(history.start())..end,
-                    definition: generation.definition.clone()?,
-                })
+            let stretches = history.stretches_from(history.start(), u64::MAX);
+            interests.extend(stretches.map(|(frames, definition)| Interest {
+                seat,
+                frames,
+                definition: definition.clone(),
             }));
         }
         let start = histories.iter().map(History::start).min().unwrap_or(0);
         Self {
-            offsets: Mutex::new(Offsets { next: start, saved: start }),
+            offsets: Mutex::new(Offsets { next: start, received: None, saved: start }),
             trie: PatternTrie::new(&Vec::from_iter(
                 interests.iter().map(|interest| interest.definition.path()),
             )),
@@ -72,14 +77,19 @@ impl Cursor {
         offsets.saved = offsets.saved.max(offset);
     }
 
+    /// It needs no frame any more.
+    pub(super) fn release(&self) {
+        *self.offsets.lock() = Offsets { next: u64::MAX, received: None, saved: u64::MAX };
+    }
+
     /// Reads the next frame and moves past it. The lock keeps its segment from going meanwhile.
     pub(super) fn take(&self, reader: &mut JournalReader) -> io::Result<Found> {
         let mut offsets = self.offsets.lock();
         let found = reader.read(offsets.next)?;
-        offsets.next = match &found {
-            Found::Frame(frame) => frame.end(),
-            Found::SkipTo(next) => *next,
-            Found::Nothing => offsets.next,
+        (offsets.next, offsets.received) = match &found {
+            Found::Frame(frame) => (frame.end(), Some(frame.received)),
+            Found::SkipTo(next) => (*next, None),
+            Found::Nothing => (offsets.next, None),
         };
         Ok(found)
     }
@@ -91,11 +101,17 @@ impl Cursor {
     /// The seat that takes a match in this frame.
     pub(super) fn seat_for(&self, found: &Match, frame: &Frame) -> Option<usize> {
         let Interest { seat, frames, definition } = self.interests.get(found.pattern)?;
-        let is_its_turn = match definition {
-            StageDefinition::Before { .. } => frame.audience == Audience::BeforeTriggers,
-            StageDefinition::After { .. } => frame.audience == Audience::Triggers,
+        let sees = || definition.sees(&frame.source);
+        let is_its_turn = match (definition, &frame.audience) {
+            (StageDefinition::Before { .. }, Audience::BeforeTriggers)
+            | (StageDefinition::After { .. }, Audience::Triggers) => sees(),
+            (StageDefinition::Before { .. }, Audience::Again { .. }) => sees(),
+            (StageDefinition::After { trigger: own, .. }, Audience::Again { trigger }) => {
+                own.name == *trigger && frame.source.is_empty()
+            }
+            _ => false,
         };
-        (is_its_turn && frames.contains(&frame.offset) && definition.sees(&frame.source)).then_some(*seat)
+        (is_its_turn && frames.contains(&frame.offset)).then_some(*seat)
     }
 
     /// Gives up the frames before `floor`, and counts the points that were still to be read there.
@@ -125,9 +141,15 @@ impl Cursor {
     }
 
     /// Sets the gauges, and returns the bytes that the journal must keep for it.
-    pub fn measure(&self, head: u64) -> u64 {
-        let lag = head.saturating_sub(self.next());
-        self.metrics.iter().for_each(|metrics| metrics.lag.set(lag as i64));
-        head.saturating_sub(self.saved())
+    pub fn measure(&self, head: u64, note: &mut dyn FnMut(&str, Lag)) -> u64 {
+        let Offsets { next, received, saved } = *self.offsets.lock();
+        let lag = Lag {
+            bytes: head.saturating_sub(next),
+            age: received.and_then(|time| time.elapsed().ok()).unwrap_or_default(),
+        };
+        self.metrics.iter().for_each(|metrics| metrics.lag.set(lag.bytes as i64));
+        let triggers = self.interests.iter().flat_map(|interest| interest.definition.triggers());
+        triggers.for_each(|trigger| note(&trigger.name, lag));
+        head.saturating_sub(saved)
     }
 }

@@ -1,24 +1,27 @@
 //! Fits the saved stages to those that are configured now.
 //!
-//! A change takes effect at the journal's head as of the start that finds it. Frames before that
+//! A change takes effect at the journal's head as of the moment that it is made. Frames before that
 //! are read under the definition that they came under, which is kept until then. The exception
 //! is a script that was changed or removed, since it may be what made the backlog.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::time::SystemTime;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
+use super::Stages;
 use super::outlet::emitted_until;
 use crate::config::Config;
+use crate::journal::Marks;
 use crate::model::{Micros, clock_at};
-use crate::runtime::Storage;
-use crate::store::{RouteName, SavedStage, StageChange};
+use crate::runtime::{Backlog, Intent, Storage};
+use crate::store::{RouteName, SavedStage, StageChange, Store};
 use crate::trigger::StageDefinition;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     /// The offset of its first frame.
     pub from: u64,
@@ -48,17 +51,29 @@ impl History {
         self.definitions().any(|definition| matches!(definition, StageDefinition::Before { .. }))
     }
 
+    /// The frames from `start` to `end`, by the definition that reads them.
+    pub fn stretches_from(
+        &self,
+        start: u64,
+        end: u64,
+    ) -> impl Iterator<Item = (Range<u64>, &StageDefinition)> {
+        let ends = self.generations.iter().skip(1).map(|next| next.from).chain([end]);
+        let stretches = self
+            .generations
+            .iter()
+            .zip(ends)
+            .filter_map(move |(one, end)| Some((one.from.max(start)..end, one.definition.as_ref()?)));
+        stretches.filter(|(frames, _)| !frames.is_empty())
+    }
+
     /// Whether the frames from `offset` on would be read by a script that `next` does not have.
     fn has_other_script_from(&self, offset: u64, next: Option<&StageDefinition>) -> bool {
         let scripts = |stage: &StageDefinition| {
             Vec::from_iter(stage.triggers().iter().filter_map(|one| one.script.clone()))
         };
-        let (kept, ends) =
-            (next.map(scripts).unwrap_or_default(), self.generations.iter().skip(1).map(|next| next.from));
-        let current = self.generations.iter().zip(ends.chain([u64::MAX])).filter(|(_, end)| *end > offset);
-        current
-            .flat_map(|(generation, _)| &generation.definition)
-            .flat_map(scripts)
+        let kept = next.map(scripts).unwrap_or_default();
+        self.stretches_from(offset, u64::MAX)
+            .flat_map(|(_, stage)| scripts(stage))
             .any(|script| !kept.contains(&script))
     }
 
@@ -98,73 +113,102 @@ fn passing_on(history: &History) -> Option<StageDefinition> {
     Some(StageDefinition::Before { source: source.clone(), triggers: Vec::new() })
 }
 
-pub struct Histories(pub(super) Vec<History>);
+pub struct Histories {
+    pub(super) all: Vec<History>,
+    marks: Marks,
+    changes: Vec<StageChange>,
+}
 
 impl Histories {
-    /// Saves each change before it returns.
-    pub fn resume(config: &Config, storage: &Storage) -> anyhow::Result<Self> {
-        let (configured, with_plain) = (config.stages(false), config.stages(true));
-        let mut all: Vec<_> =
-            storage.store.stages()?.into_iter().map(History::read).collect::<Result<_, _>>()?;
-        let known: BTreeSet<_> = all.iter().map(|history| history.name.clone()).collect();
-        let new = configured.keys().filter(|name| !known.contains(*name));
-        all.extend(new.map(|name| History {
+    pub fn load(storage: &Storage) -> anyhow::Result<Self> {
+        let all = storage.store.stages()?.into_iter().map(History::read).collect::<Result<_, _>>()?;
+        Ok(Self { all, marks: storage.journal.marks(), changes: Vec::new() })
+    }
+
+    /// Since when a stage has had the definition that it has now.
+    pub fn unchanged_since(&self, stage: &str) -> Option<Micros> {
+        Some(self.all.iter().find(|history| history.name == stage)?.generations.back()?.clock)
+    }
+
+    /// Begins a generation at `from` for each stage that has changed. Returns the routes for which outputs may yet come.
+    ///
+    /// `widened` are the triggers of which some series were not journalled until now.
+    pub fn fit(
+        &mut self,
+        config: &Config,
+        stages: &Stages,
+        from: u64,
+        intent: Intent<'_>,
+        widened: &BTreeSet<String>,
+        discarded: &mut Backlog,
+    ) -> BTreeSet<RouteName> {
+        let known: BTreeSet<_> = self.all.iter().map(|history| history.name.clone()).collect();
+        let new = stages.keys().filter(|name| !known.contains(*name));
+        self.all.extend(new.map(|name| History {
             name: name.clone(),
             generations: VecDeque::new(),
             cursor: None,
         }));
-
-        let (from, clock, mut changes) = (storage.journal.head(), clock_at(SystemTime::now()), Vec::new());
-        for history in &mut all {
-            let (definition, latest) = (configured.get(&history.name), history.generations.back());
-            if latest.is_none_or(|latest| latest.definition.as_ref() != definition) {
-                match (latest, definition) {
-                    (Some(_), Some(_)) => {
-                        info!(trigger = history.name, "the trigger's new definition applies from here on")
-                    }
-                    (Some(_), None) => info!(
-                        trigger = history.name,
-                        "the trigger's logic was removed; its alerts are resolved and its state is dropped"
-                    ),
-                    (None, _) => {}
-                }
-                let unread = history.start().max(emitted_until(&storage.marks, &history.name));
-                if unread < from && history.has_other_script_from(unread, definition) {
-                    let heir = with_plain.get(&history.name).cloned().or_else(|| passing_on(history));
-                    if heir.is_none() {
-                        warn!(
-                            trigger = history.name,
-                            journal_bytes = from - unread,
-                            "any backlog of the removed script is discarded"
-                        );
-                    }
-                    history.replace_from(Generation { from: unread, clock, definition: heir });
-                }
-                if history.generations.back().is_none_or(|latest| latest.definition.as_ref() != definition) {
-                    history.generations.push_back(Generation {
-                        from,
-                        clock,
-                        definition: definition.cloned(),
-                    });
-                }
-                changes.push(StageChange {
-                    stage: history.name.clone(),
-                    definitions: history.to_json(),
-                    ..StageChange::default()
-                });
+        let clock = clock_at(SystemTime::now());
+        for history in &mut self.all {
+            let (trigger, definition) = (history.name.clone(), stages.get(&history.name));
+            let is_current = |history: &History| {
+                history.generations.back().is_some_and(|latest| latest.definition.as_ref() == definition)
+            };
+            if is_current(history) {
+                continue;
             }
+            let unread = history.start().max(emitted_until(&self.marks, &trigger));
+            if intent == Intent::DropTrigger(&trigger) {
+                for (frames, definition) in history.stretches_from(unread, from) {
+                    discarded.add_input(frames, definition);
+                }
+                history.replace_from(Generation { from: unread.min(from), clock, definition: None });
+            } else if unread < from && history.has_other_script_from(unread, definition) {
+                let heir = definition
+                    .cloned()
+                    .or_else(|| config.stages(true).remove(&trigger))
+                    .or_else(|| passing_on(history));
+                if heir.is_none() {
+                    warn!(
+                        trigger,
+                        journal_bytes = from - unread,
+                        "any backlog of the removed script is discarded"
+                    );
+                } else if widened.contains(&trigger) {
+                    warn!(
+                        trigger,
+                        "the changed script takes over a backlog that lacks the series which its path did not match before"
+                    );
+                }
+                history.replace_from(Generation { from: unread, clock, definition: heir });
+            }
+            match definition {
+                _ if !known.contains(&trigger) => {}
+                Some(_) => info!(trigger, "the trigger's new definition applies from here on"),
+                None => info!(
+                    trigger,
+                    "the trigger's logic was removed; its alerts are resolved and its state is dropped"
+                ),
+            }
+            if !is_current(history) {
+                history.generations.push_back(Generation { from, clock, definition: definition.cloned() });
+            }
+            self.changes.push(StageChange {
+                stage: trigger,
+                definitions: history.to_json(),
+                ..StageChange::default()
+            });
         }
-        storage.store.save_stages(&changes)?;
-        Ok(Self(all))
+        self.routes()
     }
 
-    pub fn definitions(&self) -> impl Iterator<Item = &StageDefinition> {
-        self.0.iter().flat_map(History::definitions)
+    pub fn save(&self, store: &Store) -> anyhow::Result<()> {
+        store.save_stages(&self.changes)
     }
 
-    /// The routes for which outputs may yet come.
-    pub fn routes(&self) -> BTreeSet<RouteName> {
-        let triggers = self.definitions().flat_map(StageDefinition::triggers);
+    fn routes(&self) -> BTreeSet<RouteName> {
+        let triggers = self.all.iter().flat_map(History::definitions).flat_map(StageDefinition::triggers);
         let routes = triggers.flat_map(|trigger| {
             let sinks = trigger.sinks.iter().map(|sink| &sink.name).chain(&trigger.late);
             sinks.map(|sink| RouteName { trigger: trigger.name.clone(), sink: sink.clone() })

@@ -1,162 +1,161 @@
 //! Runs the triggers that have logic. They read the journal, and append their outputs to it.
 //!
-//! A `worker` is a thread with one `cursor`. Each stage that it runs has a `seat`, which knows the
-//! stage's `history` of definitions. Its outputs leave through a `JournalOutlet`.
+//! A `worker` runs on the thread of a `post`, with one `cursor`. Each stage that it runs has a `seat`, which
+//! knows the stage's `history` of definitions. Its outputs leave through a `JournalOutlet`.
 
 mod cursor;
 mod history;
 mod outlet;
+mod post;
 mod seat;
 mod worker;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
-use anyhow::Context;
-use tokio::sync::oneshot;
-use tokio_util::sync::CancellationToken;
-
-pub use cursor::Cursor;
+pub use cursor::Cursors;
 pub use history::{Histories, known_end};
+pub use post::STACK_LEN;
 
-use super::{Sources, Storage};
-use crate::bell::Bell;
-use crate::config::{Config, WhenFull};
+use super::{GRACE, Storage};
+use crate::config::Config;
 use crate::metrics::Metrics;
-use crate::trigger::{StageDefinition, Surroundings};
+use crate::source::Hearings;
+use crate::trigger::{Feedback, StageDefinition, Surroundings};
+use cursor::Cursor;
 use history::History;
-use worker::{Orders, Setup, Worker};
+use post::Post;
+use worker::Setup;
 
-/// Well above what the JavaScript engine may use of it.
-const STACK_LEN: usize = 8 << 20;
+/// By name.
+pub type Stages = BTreeMap<String, StageDefinition>;
 
-/// Workers that can end together.
-#[derive(Default)]
-struct Wave {
-    finish: CancellationToken,
-    /// Each is dropped when its worker has ended.
-    endings: Vec<oneshot::Receiver<()>>,
-}
-
-impl Wave {
-    async fn ended(&mut self) {
-        while let Some(ending) = self.endings.last_mut() {
-            let _dropped = ending.await;
-            self.endings.pop();
-        }
-    }
-}
-
-#[derive(Default)]
 pub struct Engine {
-    pub cursors: Vec<Arc<Cursor>>,
-    /// BEFORE triggers, and then the AFTER triggers that read their output.
-    waves: [Wave; 2],
-    halt: CancellationToken,
-    abort: CancellationToken,
-    bells: Vec<Bell>,
+    posts: Vec<Post>,
+    /// As they were last resumed.
+    stages: Stages,
+    feedback: Arc<Feedback>,
+    hearings: Hearings,
+    storage: Storage,
+    metrics: Metrics,
+}
+
+/// A stage that can be slow gets a thread of its own, and so slows no other.
+fn is_light(stage: &str, config: &Config) -> bool {
+    config.triggers.get(stage).is_some_and(|trigger| !trigger.findings.is_heavy)
 }
 
 impl Engine {
-    /// The routes must have their starting points, since outputs may come at once.
-    pub fn start(&mut self, workers: Vec<Prepared>) -> anyhow::Result<()> {
-        let mut loading = Vec::new();
-        for Prepared { setup, is_before } in workers {
-            let [before, after] = &mut self.waves;
-            let wave = if is_before { before } else { after };
-            let ((ends, ending), (loaded, is_loaded)) =
-                (oneshot::channel::<()>(), std::sync::mpsc::channel());
-            let orders = Orders { finish: wave.finish.clone(), halt: self.halt.clone() };
-            wave.endings.push(ending);
-            loading.push(is_loaded);
-            // A script's engine cannot move between threads, so each worker loads its own.
-            std::thread::Builder::new().name("triggers".into()).stack_size(STACK_LEN).spawn(move || {
-                let _ends = ends;
-                match Worker::load(setup) {
-                    Ok(worker) => loaded.send(Ok(())).map(|()| worker.run(&orders)),
-                    Err(cause) => loaded.send(Err(cause)),
-                }
-            })?;
+    pub fn new(storage: &Storage, hearings: &Hearings, metrics: &Metrics) -> Self {
+        let (posts, stages, feedback) = Default::default();
+        Self {
+            posts,
+            stages,
+            feedback,
+            hearings: hearings.clone(),
+            storage: storage.clone(),
+            metrics: metrics.clone(),
         }
-        loading.into_iter().try_for_each(|is_loaded| is_loaded.recv().context("a trigger's thread failed")?)
     }
 
-    /// Shares the stages out among workers. One that can be slow gets its own, and so slows no other.
-    pub fn prepare(
-        &mut self,
-        histories: Histories,
-        config: &Config,
-        sources: &Sources,
-        storage: &Storage,
-        metrics: &Metrics,
-    ) -> Vec<Prepared> {
-        let names: BTreeSet<_> = histories
-            .definitions()
-            .flat_map(StageDefinition::triggers)
-            .map(|trigger| &trigger.name)
-            .collect();
-        let surroundings = Surroundings {
-            feedback: config.feedback.clone(),
-            metrics: Arc::new(names.into_iter().map(|name| (name.clone(), metrics.trigger(name))).collect()),
-            abort: self.abort.clone(),
-        };
-        let journal = &config.general.journal;
-        if !surroundings.metrics.is_empty() && journal.when_full == WhenFull::Block {
-            storage.journal.reserve(journal.max_size.0 / 4);
+    pub fn is_at_work(&self) -> bool {
+        !self.posts.is_empty()
+    }
+
+    pub fn has_leftovers(&self) -> bool {
+        self.posts.iter().flat_map(|post| &post.stages).any(|name| !self.stages.contains_key(name))
+    }
+
+    /// Whether a stage of this name has a thread.
+    pub fn runs(&self, stage: &str) -> bool {
+        self.posts.iter().any(|post| post.stages.contains(stage))
+    }
+
+    /// Holds the workers that the change touches. One that does not pause in time goes back to its last checkpoint.
+    pub fn pause_for(&mut self, stages: &Stages, config: &Config) {
+        let changed = stages
+            .keys()
+            .chain(self.stages.keys())
+            .filter(|name| stages.get(*name) != self.stages.get(*name));
+        let changed = BTreeSet::from_iter(changed.cloned());
+        let may_join = changed.iter().any(|name| stages.contains_key(name) && is_light(name, config));
+        let is_touched =
+            |post: &&mut Post| (post.is_shared && may_join) || !post.stages.is_disjoint(&changed);
+        let mut touched = Vec::from_iter(self.posts.iter_mut().filter(is_touched));
+        touched.iter().for_each(|post| post.ask_to_pause());
+        let deadline = Instant::now() + 2 * GRACE;
+        touched.iter_mut().for_each(|post| post.wait_for_pause(deadline, &self.storage.journal));
+        self.posts.retain(|post| !post.has_ended());
+    }
+
+    /// Lets the held workers go on, and finds one for each stage that has none. [`Self::loaded`] must follow.
+    ///
+    /// The routes must have their starting points, since outputs may come at once.
+    pub fn resume(&mut self, histories: Histories, stages: &Stages, config: &Config) -> anyhow::Result<()> {
+        self.feedback.adopt(&config.feedback);
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let names = BTreeSet::from_iter(histories.all.iter().map(|history| history.name.clone()));
+        for history in histories.all {
+            let (name, is_light) = (&history.name, is_light(&history.name, config));
+            let may_stay = |post: &Post| !post.is_shared || is_light || !stages.contains_key(name);
+            let own = self.posts.iter().position(|post| post.stages.contains(name) && may_stay(post));
+            let shared = || self.posts.iter().position(|post| is_light && post.is_shared && post.is_paused);
+            let number = match own.or_else(shared) {
+                Some(number) => number,
+                None => {
+                    self.posts.push(Post::spawn(is_light, history.is_before(), &self.storage)?);
+                    self.posts.len() - 1
+                }
+            };
+            groups.entry(number).or_default().push(history);
         }
-        let is_light = |history: &History| {
-            config.triggers.get(&history.name).is_some_and(|trigger| !trigger.findings.is_heavy)
-        };
-        let (light, heavy): (Vec<_>, Vec<_>) = histories.0.into_iter().partition(is_light);
-        let groups =
-            heavy.into_iter().map(|history| vec![history]).chain([light]).filter(|group| !group.is_empty());
-        let prepare = |histories: Vec<History>| {
-            let (cursor, bell) = (Arc::new(Cursor::new(&histories, metrics)), storage.bell_for_new_frames());
-            self.cursors.push(cursor.clone());
-            self.bells.push(bell.clone());
-            Prepared {
-                is_before: histories.iter().any(History::is_before),
-                setup: Setup {
-                    histories,
-                    cursor,
-                    bell,
-                    storage: storage.clone(),
-                    surroundings: surroundings.clone(),
-                    hearings: sources.hearings.clone(),
-                    precisions: sources.precisions.clone(),
-                    max_unsaved: journal.max_size.0 / 8,
+        for (number, post) in self.posts.iter_mut().enumerate().filter(|(_, post)| post.is_paused) {
+            let histories = groups.remove(&number).unwrap_or_default();
+            let triggers =
+                histories.iter().flat_map(History::definitions).flat_map(StageDefinition::triggers);
+            let metrics =
+                triggers.map(|trigger| (trigger.name.clone(), self.metrics.trigger(&trigger.name))).collect();
+            post.resume(Setup {
+                cursor: Cursor::new(&histories, &self.metrics).into(),
+                histories,
+                bell: post.bell.clone(),
+                storage: self.storage.clone(),
+                surroundings: Surroundings {
+                    feedback: self.feedback.clone(),
+                    metrics: Arc::new(metrics),
+                    abort: post.abort.clone(),
                 },
-            }
-        };
-        groups.map(prepare).collect()
+                hearings: self.hearings.clone(),
+                max_unsaved: config.general.journal.max_size.0 / 8,
+            });
+        }
+        self.posts.iter_mut().for_each(|post| post.stages.retain(|name| names.contains(name)));
+        *self.storage.cursors.lock() = self.posts.iter().flat_map(|post| post.cursor.clone()).collect();
+        self.stages = stages.clone();
+        Ok(())
+    }
+
+    /// Waits until the workers that were resumed have loaded their stages.
+    pub fn loaded(&mut self) -> anyhow::Result<()> {
+        Vec::from_iter(self.posts.iter_mut().map(Post::loaded)).into_iter().collect()
     }
 
     /// Waits until each stage has read the journal to its end and saved its state. The sources must have ended.
     pub async fn catch_up(&mut self) {
-        for wave in &mut self.waves {
-            wave.finish.cancel();
-            self.bells.iter().for_each(Bell::ring);
-            wave.ended().await;
+        // BEFORE triggers first, since the AFTER triggers read their output.
+        for is_before in [true, false] {
+            let mut wave = Vec::from_iter(self.posts.iter_mut().filter(|post| post.is_before == is_before));
+            wave.iter_mut().for_each(|post| post.finish());
+            for post in wave {
+                post.ended().await;
+            }
         }
     }
 
     /// Waits until each stage has finished the frame that it is at, and saved its state.
     pub async fn halt(&mut self) {
-        self.halt.cancel();
+        self.posts.iter().for_each(Post::halt);
         self.catch_up().await;
     }
-}
-
-impl Drop for Engine {
-    /// Whatever still runs is left at its last checkpoint.
-    fn drop(&mut self) {
-        self.abort.cancel();
-        self.bells.iter().for_each(Bell::ring);
-    }
-}
-
-/// A worker that has not started.
-pub struct Prepared {
-    setup: Setup,
-    is_before: bool,
 }

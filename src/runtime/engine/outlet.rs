@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::error;
 
 use crate::journal::{Draft, Journal, Marks, Receipt};
-use crate::model::{Audience, Batches, Precision, Template};
+use crate::model::{Audience, Batches, Format, Precision, Template};
 use crate::source::Intake;
 use crate::store::{DeadLetter, DeadLetters, Origin};
 use crate::throttle::Throttle;
@@ -136,14 +136,17 @@ impl Outlet for JournalOutlet {
         }
     }
 
-    fn dead_letter(&mut self, trigger: &str, reason: String, points: &Batches) {
+    fn dead_letter(&mut self, trigger: &str, reason: String, precision: Precision, points: &Batches) {
         if self.is_muted {
             return;
         }
         self.has_output = true;
-        let payload = Template::default().message(points).into();
+        let mut template = Template::default();
+        template.style.format = Format::Typed;
+        let (payload, before) =
+            (template.message(points).into(), Some(self.source.clone()).filter(|source| !source.is_empty()));
         self.letters.push(DeadLetter {
-            origin: Origin::Trigger { trigger: trigger.into() },
+            origin: Origin::Trigger { trigger: trigger.into(), precision, before },
             reason,
             payload,
         });

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use anyhow::{Context, anyhow};
 use tracing::error;
 
-use super::history::History;
+use super::history::{Generation, History};
 use super::outlet::{self, JournalOutlet};
-use crate::journal::Frame;
+use crate::journal::{Frame, Marks};
 use crate::model::{Micros, Precision};
 use crate::runtime::Storage;
 use crate::store::StageChange;
@@ -22,14 +22,17 @@ pub struct Seat {
     emitted_until: u64,
     has_output: bool,
     has_switched: bool,
+    pub has_started: bool,
 }
 
 impl Seat {
-    pub fn load(history: History, storage: &Storage, surroundings: &Surroundings) -> anyhow::Result<Self> {
-        let stages = history.generations.iter().map(|one| {
-            one.definition.clone().map(|definition| Stage::new(definition, surroundings)).transpose()
-        });
-        let mut stages: VecDeque<_> = stages.collect::<Result<_, _>>().map_err(|problem| anyhow!(problem))?;
+    pub fn load(
+        history: History,
+        storage: &Storage,
+        marks: &Marks,
+        surroundings: &Surroundings,
+    ) -> anyhow::Result<Self> {
+        let mut stages = load_stages(history.generations.iter(), surroundings)?;
         if let (Some(Some(stage)), Some(_)) = (stages.front_mut(), history.cursor) {
             stage.begin_restore();
             let restore = |trigger: &str, key: &str, bytes: &[u8]| {
@@ -40,7 +43,7 @@ impl Seat {
                 .read_state(&history.name, restore)
                 .with_context(|| format!("cannot restore {}", history.name))?;
         }
-        let emitted_until = outlet::emitted_until(&storage.marks, &history.name);
+        let emitted_until = outlet::emitted_until(marks, &history.name);
         Ok(Self {
             history,
             stages,
@@ -48,7 +51,36 @@ impl Seat {
             emitted_until,
             has_output: false,
             has_switched: false,
+            has_started: false,
         })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.history.name
+    }
+
+    /// Whether its running stage is the one with which that history begins.
+    pub fn can_continue(&self, history: &History) -> bool {
+        self.history.generations.front() == history.generations.front()
+    }
+
+    /// Takes other generations to follow the running one.
+    pub fn continue_with(mut self, history: History, surroundings: &Surroundings) -> anyhow::Result<Self> {
+        let same = self
+            .history
+            .generations
+            .iter()
+            .zip(&history.generations)
+            .take_while(|(own, new)| own == new)
+            .count();
+        self.stages.truncate(same);
+        self.stages.append(&mut load_stages(history.generations.iter().skip(same), surroundings)?);
+        Ok(Self { history, ..self })
+    }
+
+    /// It was removed, and that is saved.
+    pub fn is_over(&self) -> bool {
+        !self.has_switched && self.stages.iter().all(Option::is_none) && self.stages.len() == 1
     }
 
     pub fn stage(&mut self) -> Option<&mut Stage> {
@@ -97,6 +129,7 @@ impl Seat {
         precision_of: &dyn Fn(&StageDefinition) -> Precision,
         outlet: &mut JournalOutlet,
     ) {
+        self.has_started = true;
         let arrival = self.stage().map(|stage| Arrival { clock, precision: precision_of(&stage.definition) });
         self.put_off_start = arrival.filter(|_| self.next_switch().is_some());
         if let (None, Some(arrival), Some(stage)) = (self.put_off_start, arrival, self.stage()) {
@@ -146,4 +179,13 @@ impl Seat {
             rows,
         })
     }
+}
+
+fn load_stages<'a>(
+    generations: impl Iterator<Item = &'a Generation>,
+    surroundings: &Surroundings,
+) -> anyhow::Result<VecDeque<Option<Stage>>> {
+    let stages = generations
+        .map(|one| one.definition.clone().map(|definition| Stage::new(definition, surroundings)).transpose());
+    stages.collect::<Result<_, _>>().map_err(|problem| anyhow!(problem))
 }

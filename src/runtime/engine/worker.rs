@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::oneshot::error::TryRecvError;
@@ -14,9 +15,9 @@ use super::outlet::JournalOutlet;
 use super::seat::Seat;
 use crate::bell::Bell;
 use crate::journal::{Draft, Found, Frame, JournalReader, Receipt};
-use crate::model::{Audience, Match, Micros, Precision, ShapeCache, Tick, batches, clock_at};
+use crate::model::{Audience, Match, Micros, ShapeCache, batches, clock_at};
 use crate::runtime::Storage;
-use crate::source::Hearing;
+use crate::source::{Hearing, Hearings};
 use crate::store::StageChange;
 use crate::throttle::Throttle;
 use crate::trigger::{Arrival, StageDefinition, Surroundings};
@@ -36,17 +37,19 @@ pub struct Setup {
     pub bell: Bell,
     pub storage: Storage,
     pub surroundings: Surroundings,
-    pub hearings: BTreeMap<String, Hearing>,
-    pub precisions: BTreeMap<String, Precision>,
+    pub hearings: Hearings,
     /// So many journal bytes call for a checkpoint, since they cannot be removed before it.
     pub max_unsaved: u64,
 }
 
+#[derive(Clone, Default)]
 pub struct Orders {
     /// End at the journal's head.
     pub finish: CancellationToken,
     /// End after this frame.
     pub halt: CancellationToken,
+    /// Save a checkpoint after this frame, and hand the seats back.
+    pub pause: Arc<AtomicBool>,
 }
 
 pub struct Worker {
@@ -71,7 +74,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn load(mut setup: Setup) -> anyhow::Result<Self> {
+    /// Those of the `former` seats that fit go on with the state that they have in memory.
+    pub fn load(mut setup: Setup, former: Vec<Seat>) -> anyhow::Result<Self> {
         let Setup { storage, surroundings, histories, hearings, .. } = &mut setup;
         let mut outlet = JournalOutlet::new(
             storage.journal.clone(),
@@ -83,12 +87,20 @@ impl Worker {
         {
             outlet.source.clone_from(source);
         }
-        let held_hearing = hearings.get(&outlet.source).cloned().inspect(|hearing| hearing.hold_at(Some(0)));
+        let held_hearing = hearings.of(&outlet.source).inspect(|hearing| hearing.hold_at(Some(0)));
+        let (mut former, marks) = (
+            BTreeMap::from_iter(former.into_iter().map(|seat| (seat.name().to_owned(), seat))),
+            storage.journal.marks(),
+        );
+        let seat = |history: History| match former
+            .remove(&history.name)
+            .filter(|seat| seat.can_continue(&history))
+        {
+            Some(seat) => seat.continue_with(history, surroundings),
+            None => Seat::load(history, storage, &marks, surroundings),
+        };
         Ok(Self {
-            seats: histories
-                .drain(..)
-                .map(|history| Seat::load(history, storage, surroundings))
-                .collect::<Result<_, _>>()?,
+            seats: histories.drain(..).map(seat).collect::<Result<_, _>>()?,
             reader: storage.journal.reader(),
             cache: ShapeCache::default(),
             outlet,
@@ -105,24 +117,41 @@ impl Worker {
         })
     }
 
-    pub fn run(mut self, orders: &Orders) {
-        let (now, precisions) = (clock_at(SystemTime::now()), &self.setup.precisions);
-        for seat in &mut self.seats {
-            seat.start(now, &|stage| precision_of(stage, precisions), &mut self.outlet);
+    /// Returns its seats if it has paused, with all of their state saved.
+    pub fn run(mut self, orders: &Orders) -> Option<Vec<Seat>> {
+        let (now, hearings) = (clock_at(SystemTime::now()), &self.setup.hearings);
+        for seat in self.seats.iter_mut().filter(|seat| !seat.has_started) {
+            seat.start(now, &|stage| hearings.precision(|source| stage.sees(source)), &mut self.outlet);
         }
+        let has_paused = self.work(orders);
+        self.held_hearing.iter().for_each(|hearing| hearing.hold_at(has_paused.then_some(0)));
+        has_paused.then_some(self.seats)
+    }
+
+    fn work(&mut self, orders: &Orders) -> bool {
         while !self.setup.surroundings.abort.is_cancelled() {
             // Before the read, so that no frame can come between an empty read and the order.
             let may_finish = orders.finish.is_cancelled();
             let position = self.setup.cursor.next();
             self.switch(position);
             if orders.halt.is_cancelled() {
-                return self.stop(position);
+                self.stop(position);
+                break;
+            } else if orders.pause.load(Relaxed) {
+                return self.save_all(position);
             }
             let wait = self.keep_house(position);
+            if self.pending.is_none() && self.seats.iter().all(Seat::is_over) {
+                self.setup.cursor.release();
+                break;
+            }
             match self.setup.cursor.take(&mut self.reader) {
                 Ok(Found::Frame(frame)) => self.read(&frame),
                 Ok(Found::SkipTo(_)) => {}
-                Ok(Found::Nothing) if may_finish => return self.stop(position),
+                Ok(Found::Nothing) if may_finish => {
+                    self.stop(position);
+                    break;
+                }
                 Ok(Found::Nothing) => {
                     self.held_hearing.iter().for_each(|hearing| hearing.hold_at(None));
                     self.has_tick_ahead = false;
@@ -134,6 +163,7 @@ impl Worker {
                 }
             }
         }
+        false
     }
 
     fn read(&mut self, frame: &Frame) {
@@ -152,12 +182,15 @@ impl Worker {
                     used.insert(number);
                 }
             }
-            Audience::Triggers | Audience::BeforeTriggers => {
+            Audience::Triggers | Audience::BeforeTriggers | Audience::Again { .. } => {
                 for batch in batches(frame.batch_bytes()) {
                     let matches = cursor.matches(&batch, cache);
                     for number in matches.iter().filter_map(|found| cursor.seat_for(found, frame)) {
                         let Some(seat) = seats.get_mut(number) else { continue };
-                        seat.read(frame, outlet, |stage, outlet| stage.take(&batch, arrival, outlet));
+                        seat.read(frame, outlet, |stage, outlet| match &frame.audience {
+                            Audience::Again { trigger } => stage.take_from(trigger, &batch, arrival, outlet),
+                            _ => stage.take(&batch, arrival, outlet),
+                        });
                         used.insert(number);
                     }
                 }
@@ -175,10 +208,14 @@ impl Worker {
 
     fn switch(&mut self, position: u64) {
         if self.next_switch.is_some_and(|switch| switch <= position) {
-            let precisions = &self.setup.precisions;
+            let hearings = &self.setup.hearings;
             self.outlet.received = SystemTime::now();
             self.seats.iter_mut().for_each(|seat| {
-                seat.switch(position, &|stage| precision_of(stage, precisions), &mut self.outlet)
+                seat.switch(
+                    position,
+                    &|stage| hearings.precision(|source| stage.sees(source)),
+                    &mut self.outlet,
+                )
             });
             self.next_switch = self.seats.iter().filter_map(Seat::next_switch).min();
             (self.has_unsaved, self.checkpoint_due, self.timers_due) = (true, Instant::now(), Instant::now());
@@ -202,8 +239,7 @@ impl Worker {
 
     /// Time passes only through the journal, so a due timer asks for a tick. Returns when to look again.
     fn ask_for_tick(&mut self) -> Duration {
-        let tick: Tick =
-            self.setup.hearings.iter().map(|(source, hearing)| (source.clone(), hearing.get())).collect();
+        let tick = self.setup.hearings.tick();
         let (now, mut earliest, mut is_wanted) = (clock_at(SystemTime::now()), Micros::MAX, false);
         for stage in self.seats.iter_mut().filter_map(Seat::stage) {
             let Some(due) = stage.next_due() else { continue };
@@ -211,8 +247,10 @@ impl Worker {
             match stage.heard(&tick) {
                 Some(heard) if due <= heard.until => is_wanted = true,
                 Some(_) if due <= now => {
-                    let own = self.setup.hearings.iter().filter(|(source, _)| stage.definition.sees(source));
-                    own.for_each(|(_, hearing)| hearing.ask());
+                    let own =
+                        tick.iter().filter(|(source, witness)| stage.definition.listens_to(source, witness));
+                    own.filter_map(|(source, _)| self.setup.hearings.of(source))
+                        .for_each(|hearing| hearing.ask());
                 }
                 _ => {}
             }
@@ -252,14 +290,20 @@ impl Worker {
         self.checkpoint_due = Instant::now() + CHECKPOINT_INTERVAL.max(began.elapsed() * CHECKPOINT_SHARE);
     }
 
-    fn stop(mut self, position: u64) {
+    fn stop(&mut self, position: u64) {
         self.outlet.received = SystemTime::now();
         let now = clock_at(self.outlet.received);
         self.seats.iter_mut().filter_map(Seat::stage).for_each(|stage| stage.stop(now, &mut self.outlet));
+        self.save_all(position);
+    }
+
+    /// Returns whether it could.
+    fn save_all(&mut self, position: u64) -> bool {
         if self.pending.is_some() {
             self.checkpoint(position);
         }
         self.checkpoint(position);
+        self.pending.is_none() && !self.setup.surroundings.abort.is_cancelled()
     }
 
     fn complain(&self, what: &str, cause: &anyhow::Error) {
@@ -267,8 +311,4 @@ impl Worker {
             error!(cause = format!("{cause:#}"), "{what}");
         }
     }
-}
-
-fn precision_of(stage: &StageDefinition, sources: &BTreeMap<String, Precision>) -> Precision {
-    sources.iter().find(|(source, _)| stage.sees(source)).map(|(_, precision)| *precision).unwrap_or_default()
 }

@@ -15,6 +15,7 @@ use prometheus::IntGauge;
 use reqwest::Method;
 use serde_json::{Value as Json, json};
 use tokio::sync::{Mutex, watch};
+use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::http::{self, Client, Pool};
@@ -31,7 +32,7 @@ use board::{Board, Version};
 const MIN_LIFETIME: Duration = Duration::from_secs(300);
 const MAX_POST_LEN: usize = 256;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub instances: Vec<http::Settings>,
     pub repeat: Duration,
@@ -51,24 +52,43 @@ struct Shared {
     board: watch::Sender<Board>,
     reports: watch::Sender<Vec<Report>>,
     /// With the sink's name. The lock keeps the store and the board in the same order.
-    store: OnceLock<Mutex<(String, Arc<Store>)>>,
+    store: Arc<OnceLock<NamedStore>>,
 }
 
-pub struct AlertmanagerSink(Arc<Shared>);
+type NamedStore = Mutex<(String, Arc<Store>)>;
+
+pub struct AlertmanagerSink {
+    shared: Arc<Shared>,
+    settings: Settings,
+    /// They end with the sink.
+    tasks: parking_lot::Mutex<JoinSet<()>>,
+}
 
 impl AlertmanagerSink {
-    pub fn new(settings: &Settings, pool: &mut Pool) -> Result<Self, Invalid> {
-        Ok(Self(Arc::new(Shared {
+    /// It shares the board of the `former` sink of its name, or is that sink if nothing has changed.
+    pub fn new(
+        settings: &Settings,
+        pool: &mut Pool,
+        former: Option<&Arc<Self>>,
+    ) -> Result<Arc<Self>, Invalid> {
+        if let Some(same) = former.filter(|former| former.settings == *settings) {
+            return Ok(same.clone());
+        }
+        let (board, store) = former
+            .map(|former| (former.shared.board.clone(), former.shared.store.clone()))
+            .unwrap_or_default();
+        let shared = Shared {
             instances: settings
                 .instances
                 .iter()
                 .map(|instance| Client::new(instance, pool))
                 .collect::<Result<_, _>>()?,
             repeat: settings.repeat,
-            board: watch::Sender::default(),
+            board,
             reports: watch::Sender::new(vec![Report::default(); settings.instances.len()]),
-            store: OnceLock::new(),
-        })))
+            store,
+        };
+        Ok(Arc::new(Self { shared: shared.into(), settings: settings.clone(), tasks: Default::default() }))
     }
 }
 
@@ -179,24 +199,29 @@ impl Shared {
 
 impl Sink for AlertmanagerSink {
     fn start(&self, name: &str, store: &Arc<Store>, metrics: &Metrics) -> anyhow::Result<()> {
-        let saved = store.alerts(name)?;
-        self.0
-            .board
-            .send_modify(|board| saved.into_iter().for_each(|alert| board.put(alert, Instant::now())));
-        self.0.store.get_or_init(|| Mutex::new((name.into(), store.clone())));
-        for (number, instance) in self.0.instances.iter().enumerate() {
+        let mut tasks = self.tasks.lock();
+        if !tasks.is_empty() {
+            return Ok(());
+        } else if self.shared.store.get().is_none() {
+            let saved = store.alerts(name)?;
+            self.shared
+                .board
+                .send_modify(|board| saved.into_iter().for_each(|alert| board.put(alert, Instant::now())));
+            self.shared.store.get_or_init(|| Mutex::new((name.into(), store.clone())));
+        }
+        for (number, instance) in self.shared.instances.iter().enumerate() {
             let up = metrics.alertmanager_up(name, &instance.endpoint().to_string());
-            tokio::spawn(self.0.clone().keep_told(number, name.into(), up));
+            tasks.spawn(self.shared.clone().keep_told(number, name.into(), up));
         }
         Ok(())
     }
 
     fn send<'a>(&'a self, message: &'a Message) -> BoxFuture<'a, Result<(), Failure>> {
-        Box::pin(self.0.deliver(message))
+        Box::pin(self.shared.deliver(message))
     }
 
     fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
-        let probes = self.0.instances.iter().map(|instance| {
+        let probes = self.shared.instances.iter().map(|instance| {
             instance.probe(Method::GET, instance.route("/api/v2/status"), |status| status.is_success())
         });
         Box::pin(async { try_join_all(probes).await.map(drop) })

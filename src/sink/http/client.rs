@@ -5,12 +5,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
-use secrecy::ExposeSecret;
 use url::Url;
 
 use super::{Pool, Settings, pool};
 use crate::net::{SecretUrl, root_cause};
-use crate::setting::Invalid;
+use crate::setting::{Invalid, Secret};
 use crate::sink::Failure;
 
 /// A reply is read this far, so that its connection can be used again.
@@ -85,10 +84,8 @@ impl Client {
         let Settings { timeout, username, password, bearer_token, .. } = &self.settings;
         let request = self.share.client.request(method, url).timeout(timeout.0).headers(self.headers.clone());
         match (username, bearer_token) {
-            (Some(username), _) => {
-                request.basic_auth(username, password.as_ref().map(ExposeSecret::expose_secret))
-            }
-            (None, Some(token)) => request.bearer_auth(token.expose_secret()),
+            (Some(username), _) => request.basic_auth(username, password.as_ref().map(Secret::expose)),
+            (None, Some(token)) => request.bearer_auth(token.expose()),
             (None, None) => request,
         }
     }

@@ -26,9 +26,10 @@ pub struct Pool {
     routes: HashMap<Origin, (Arc<Semaphore>, usize)>,
     /// Sinks share connections unless they would make them differently.
     clients: Vec<(ClientKey, Client)>,
+    former_clients: Vec<(ClientKey, Client)>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct ClientKey {
     tls: Option<TlsSettings>,
     connect_timeout: Period,
@@ -50,7 +51,8 @@ impl Share {
 }
 
 impl Pool {
-    pub fn new(size: usize, max_per_route: usize) -> Self {
+    pub fn new(size: usize, max_per_route: usize, former: Option<&Self>) -> Self {
+        let former = former.filter(|former| former.max_per_route == max_per_route);
         Self {
             size,
             max_per_route,
@@ -58,7 +60,12 @@ impl Pool {
             total: Arc::new(Semaphore::new(size)),
             routes: HashMap::new(),
             clients: Vec::new(),
+            former_clients: former.map(|former| former.clients.clone()).unwrap_or_default(),
         }
+    }
+
+    pub fn take_over(&mut self) {
+        self.former_clients.clear();
     }
 
     /// Announces a sink. The parts are worked out from those announced.
@@ -84,6 +91,7 @@ impl Pool {
         let tls = (sink.endpoint.expose().scheme() == "https").then(|| sink.tls.clone());
         let key =
             ClientKey { tls, connect_timeout: sink.connect_timeout, loopback: sink.endpoint.is_loopback() };
+        self.clients.extend(self.former_clients.extract_if(.., |(known, _)| *known == key));
         if let Some((_, client)) = self.clients.iter().find(|(known, _)| *known == key) {
             return Ok(client.clone());
         }

@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 
 use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
-use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use crate::net::{SecretUrl, TlsSettings};
-use crate::setting::{Count, Invalid, Period};
+use crate::setting::{Count, Invalid, Period, Secret};
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     pub(super) endpoint: SecretUrl,
     #[serde(default)]
-    headers: BTreeMap<String, SecretString>,
+    headers: BTreeMap<String, Secret>,
     pub(super) username: Option<String>,
-    pub(super) password: Option<SecretString>,
-    pub(super) bearer_token: Option<SecretString>,
+    pub(super) password: Option<Secret>,
+    pub(super) bearer_token: Option<Secret>,
     #[serde(default)]
     pub(super) tls: TlsSettings,
     #[serde(default = "Period::seconds::<30>")]
@@ -87,8 +86,8 @@ impl Settings {
     }
 }
 
-fn header_value(key: &str, text: &SecretString) -> Result<HeaderValue, Invalid> {
-    let value = HeaderValue::try_from(text.expose_secret());
+fn header_value(key: &str, text: &Secret) -> Result<HeaderValue, Invalid> {
+    let value = HeaderValue::try_from(text.expose());
     let mut value = value.map_err(|_| Invalid::new(key, "cannot hold line breaks or control characters"))?;
     value.set_sensitive(true);
     Ok(value)

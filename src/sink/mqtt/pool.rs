@@ -21,25 +21,34 @@ pub(super) type Error = managed::PoolError<MqttError>;
 
 pub struct Pools {
     default_size: usize,
-    pools: Vec<Pool>,
+    /// Each with the largest size that one of its sinks asks for, which is zero for a former pool that none has.
+    pools: Vec<(Pool, usize)>,
 }
 
 impl Pools {
-    pub fn new(default_size: usize) -> Self {
-        Self { default_size, pools: Vec::new() }
+    pub fn new(default_size: usize, former: Option<&Self>) -> Self {
+        let pools = former.iter().flat_map(|former| &former.pools).map(|(pool, _)| (pool.clone(), 0));
+        Self { default_size, pools: pools.collect() }
     }
 
-    /// A pool has the largest size that one of its sinks asks for.
     pub(super) fn get(&mut self, broker: &Broker, size: Option<usize>) -> Result<Pool, Invalid> {
         let size = size.unwrap_or(self.default_size);
-        if let Some(pool) = self.pools.iter().find(|pool| pool.manager().dialer.broker == *broker) {
-            pool.resize(size.max(pool.status().max_size));
+        if let Some((pool, wanted)) =
+            self.pools.iter_mut().find(|(pool, _)| pool.manager().dialer.broker == *broker)
+        {
+            *wanted = size.max(*wanted);
             return Ok(pool.clone());
         }
         let pool = Pool::builder(Publishers { dialer: broker.dialer()? }).max_size(size).build();
         let pool = pool.map_err(|cause| Invalid::new("", cause))?;
-        self.pools.push(pool.clone());
+        self.pools.push((pool.clone(), size));
         Ok(pool)
+    }
+
+    pub fn take_over(&mut self) {
+        self.pools.retain(|(_, size)| *size > 0);
+        let resized = self.pools.iter().filter(|(pool, size)| pool.status().max_size != *size);
+        resized.for_each(|(pool, size)| pool.resize(*size));
     }
 }
 

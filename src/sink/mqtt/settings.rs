@@ -1,24 +1,23 @@
 //! The `mqtt` sink's settings.
 
-use secrecy::SecretString;
 use serde::{Deserialize, Deserializer, de};
 
 use super::topic::Topic;
 use crate::model::Format;
 use crate::net::{Broker, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
-use crate::setting::{self, Count, Invalid, Period, Size};
+use crate::setting::{self, Count, Invalid, Period, Secret, Size};
 
 /// Leaves room in a packet for the longest topic.
 const MAX_MESSAGE_SIZE: u64 = (MAX_PACKET_LEN - (1 << 20)) as u64;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     url: Option<SecretUrl>,
     host: Option<String>,
     port: Option<Count<65_535>>,
     username: Option<String>,
-    password: Option<SecretString>,
+    password: Option<Secret>,
     #[serde(default)]
     tls: TlsSettings,
     pub(super) topic: Topic,

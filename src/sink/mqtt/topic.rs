@@ -13,7 +13,7 @@ const DEVICE: &str = "{{.device}}";
 const MEASUREMENT: &str = "{{.measurement}}";
 const MAX_LEN: usize = u16::MAX as usize;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Topic(String);
 

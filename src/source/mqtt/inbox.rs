@@ -1,17 +1,19 @@
 //! Takes messages in, and says when each may be acknowledged.
 
 use std::collections::VecDeque;
+use std::time::SystemTime;
 
 use anyhow::Context;
 use rumqttc::{Packet, PubAck, PubRec, Publish, QoS};
 use tracing::warn;
 
-use super::{Settings, payload};
+use super::Settings;
 use crate::journal::Receipt;
 use crate::metrics::BrokerMetrics;
-use crate::model::Batches;
+use crate::model::{Batches, clock_at};
 use crate::source::Intake;
 use crate::store::{DeadLetter, DeadLetters, Origin};
+use crate::stream::Misfits;
 use crate::throttle::Throttle;
 
 /// These bound a group whose messages add little or nothing to the frame.
@@ -33,8 +35,7 @@ pub(super) struct Inbox {
     pub intake: Intake,
     pub metrics: BrokerMetrics,
     dead_letters: DeadLetters,
-    takes_retained: bool,
-    max_message_len: usize,
+    settings: Settings,
     scratch: Batches,
     open: Group,
     /// Oldest first, so that acknowledgements leave in arrival order.
@@ -54,8 +55,7 @@ impl Inbox {
             intake,
             metrics,
             dead_letters,
-            takes_retained: settings.retained,
-            max_message_len: settings.max_message_size.0 as usize,
+            settings: settings.clone(),
             scratch: Batches::default(),
             open: Group::default(),
             unsynced: VecDeque::new(),
@@ -82,25 +82,40 @@ impl Inbox {
             QoS::AtLeastOnce => Some(Packet::PubAck(PubAck::new(message.pkid))),
             QoS::ExactlyOnce => Some(Packet::PubRec(PubRec::new(message.pkid))),
         });
-        if message.retain && !self.takes_retained {
+        if message.retain && !self.settings.retained {
             return self.metrics.dropped_retained.inc();
         } else if message.payload.is_empty() {
             return self.metrics.dropped_empty.inc();
         }
         self.scratch.clear();
         let Publish { topic, mut payload, .. } = message;
-        let reason = if payload.len() > self.max_message_len {
+        let is_cut = payload.len() as u64 > self.settings.max_message_size.0;
+        let reason = if is_cut {
             let reason =
                 format!("{} bytes are more than max_message_size; only the start is kept", payload.len());
             payload.truncate(OVERSIZED_SAMPLE_LEN);
             reason
-        } else if let Err(reason) = payload::decode(&payload, &mut self.scratch) {
-            reason
         } else {
-            return self.scratch.iter().for_each(|batch| self.intake.take(&batch, &self.metrics.source));
+            match self.settings.decode(&payload, clock_at(SystemTime::now()), &mut self.scratch) {
+                Ok(misfits) => return self.accept(&topic, &payload, misfits),
+                Err(reason) => reason,
+            }
         };
-        let origin = Origin::Source { source: self.intake.source.clone(), topic };
+        self.metrics.last_error.set(&reason);
+        let origin = Origin::Source { source: self.intake.source.clone(), topic, is_cut };
         self.open.letters.push(DeadLetter { origin, reason, payload });
+    }
+
+    fn accept(&mut self, topic: &str, payload: &[u8], misfits: Misfits) {
+        if let Some(reason) = misfits.first {
+            self.metrics.misfits.inc_by(misfits.count);
+            self.metrics.last_error.set(&reason);
+            if self.warnings.allows() {
+                warn!(topic, reason, "a value is left out; strict validation would dead-letter its message");
+            }
+        }
+        self.intake.watchers.show_message(&self.intake.source, topic, payload);
+        self.scratch.iter().for_each(|batch| self.intake.take(&batch, &self.metrics.source));
     }
 
     /// Sends what was taken on its way to the disk.

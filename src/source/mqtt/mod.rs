@@ -5,5 +5,6 @@ mod payload;
 mod settings;
 mod subscriber;
 
+pub use payload::decode_typed;
 pub use settings::Settings;
-pub use subscriber::Subscriber;
+pub use subscriber::{Connected, Subscriber};

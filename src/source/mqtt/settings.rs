@@ -1,24 +1,29 @@
 //! The `mqtt` source's settings.
 
-use secrecy::SecretString;
+use std::sync::Arc;
+
 use serde::Deserialize;
 
-use crate::model::Precision;
-use crate::net::{Broker, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
-use crate::setting::{self, Invalid, Period, Size};
+use super::payload;
+use crate::model::{Batches, Micros, Precision};
+use crate::net::{Broker, Dialer, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
+use crate::setting::{self, Invalid, Period, Secret, Size};
+use crate::stream::{Misfits, Rows, Stream};
 
 const MAX_TEXT_LEN: usize = u16::MAX as usize;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     url: SecretUrl,
+    #[serde(default, deserialize_with = "setting::list")]
+    failover: Vec<SecretUrl>,
     username: Option<String>,
-    password: Option<SecretString>,
+    password: Option<Secret>,
     #[serde(default)]
     tls: TlsSettings,
     #[serde(deserialize_with = "setting::list")]
-    pub(super) topics: Vec<String>,
+    pub topics: Vec<String>,
     #[serde(default = "at_least_once", deserialize_with = "setting::any_case")]
     pub(super) qos: Qos,
     pub(super) client_id: Option<String>,
@@ -31,6 +36,9 @@ pub struct Settings {
     pub(super) keep_alive: Period,
     #[serde(default = "Size::bytes::<{ 16 << 20 }>")]
     pub(super) max_message_size: Size,
+    /// Reads the messages, in place of the usual payloads.
+    #[serde(skip)]
+    pub stream: Option<Arc<Stream>>,
 }
 
 fn at_least_once() -> Qos {
@@ -58,11 +66,31 @@ impl Settings {
             return Err(Invalid::new("keep_alive", "must be from 1s to 18h"));
         }
         self.max_message_size.within("max_message_size", 128, MAX_PACKET_LEN as u64 + 1)?;
-        self.broker().map(drop)
+        self.brokers().map(drop)
     }
 
-    pub fn broker(&self) -> Result<Broker, Invalid> {
-        Broker::new(&self.url, self.username.as_deref(), self.password.as_ref(), &self.tls)
+    /// In the order in which they are tried. `tls` applies to those that have it.
+    pub fn brokers(&self) -> Result<Vec<Broker>, Invalid> {
+        let (urls, plain) = (|| [&self.url].into_iter().chain(&self.failover), TlsSettings::default());
+        let is_encrypted = |url| Broker::is_encrypted(url).unwrap_or(false);
+        let broker = |url| {
+            let tls = if is_encrypted(url) || !urls().any(is_encrypted) { &self.tls } else { &plain };
+            Broker::new(url, self.username.as_deref(), self.password.as_ref(), tls)
+        };
+        urls().map(broker).collect()
+    }
+
+    pub fn dialers(&self) -> Result<Vec<Dialer>, Invalid> {
+        self.brokers()?.iter().map(Broker::dialer).collect()
+    }
+
+    /// After an error, what was added to `out` is meaningless: a message counts whole or not at all.
+    pub fn decode(&self, message: &[u8], arrival: Micros, out: &mut Batches) -> Result<Misfits, String> {
+        let Some(stream) = &self.stream else {
+            return payload::decode(message, out).map(|()| Misfits::default());
+        };
+        let Rows { rows, misfits } = stream.rows(message)?;
+        stream.points(rows, arrival, out).map(|()| misfits)
     }
 
     /// The topic filters, less the group of a shared subscription.

@@ -1,10 +1,12 @@
 //! Keeps the connection and the subscriptions alive.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use rumqttc::{Packet, PubComp, SubAck, Subscribe, SubscribeFilter, SubscribeReasonCode, Unsubscribe};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -34,14 +36,19 @@ struct Session {
     filters: Vec<String>,
 }
 
+/// The broker that a source is subscribed at.
+pub type Connected = Arc<Mutex<Option<String>>>;
+
 pub struct Subscriber {
     settings: Settings,
-    dialer: Dialer,
+    /// The first is in use. One that fails goes to the back.
+    dialers: VecDeque<Dialer>,
+    connected_to: Connected,
     inbox: Inbox,
     wanted: Session,
     known: Option<Session>,
     /// Dropped once the first attempt to subscribe has ended, either way.
-    first_attempt: Option<oneshot::Sender<()>>,
+    first_attempt: Option<oneshot::Sender<anyhow::Error>>,
     refused: bool,
     /// When each unanswered ping was sent. Its answer follows all that the broker had sent by then.
     open_pings: VecDeque<SystemTime>,
@@ -55,6 +62,7 @@ impl Subscriber {
         marks: &Marks,
         dead_letters: DeadLetters,
         metrics: BrokerMetrics,
+        connected_to: Connected,
     ) -> Result<Self, Invalid> {
         let known = intake.own_marks(marks).find(|(key, _)| *key == SESSION_KEY);
         let client_id = settings
@@ -62,7 +70,8 @@ impl Subscriber {
             .clone()
             .unwrap_or_else(|| format!("afterwrite-{}-{instance:08x}", intake.source));
         Ok(Self {
-            dialer: settings.broker()?.dialer()?,
+            dialers: settings.dialers()?.into(),
+            connected_to,
             wanted: Session { client_id, filters: settings.topics.clone() },
             known: known.and_then(|(_, mark)| serde_json::from_slice(mark).ok()),
             inbox: Inbox::new(settings, intake, dead_letters, metrics),
@@ -74,20 +83,29 @@ impl Subscriber {
     }
 
     /// Returns after `stop`, when all that was taken is synced and acknowledged.
-    pub async fn run(mut self, first_attempt: oneshot::Sender<()>, stop: CancellationToken) {
-        self.first_attempt = Some(first_attempt);
+    pub async fn run(
+        mut self,
+        first_attempt: Option<oneshot::Sender<anyhow::Error>>,
+        stop: CancellationToken,
+    ) {
+        self.first_attempt = first_attempt;
         let (mut backoff, warnings) = (net::backoff(), Throttle::default());
-        loop {
+        for attempts in 1.. {
             let began = Instant::now();
-            let Err(cause) = self.converse(&stop).await else { return };
+            let outcome = self.converse(&stop).await;
             self.inbox.forget_acks();
             self.open_pings.clear();
             self.inbox.intake.hearing.down();
             self.inbox.metrics.source.up.set(0);
-            self.first_attempt = None;
+            self.connected_to.lock().take();
+            let (Err(cause), Some(dialer)) = (outcome, self.dialers.pop_front()) else { return };
+            let cause = format!("{cause:#}");
+            self.inbox.metrics.last_error.set(&cause);
             if warnings.allows() {
-                warn!(broker = %self.dialer.broker, cause = format!("{cause:#}"), "not connected to the broker; trying again");
+                warn!(broker = %dialer.broker, cause, "not connected to the broker; trying again");
             }
+            self.dialers.push_back(dialer);
+            self.first_attempt.take_if(|_| attempts >= self.dialers.len());
             if began.elapsed() > STABLE_AFTER {
                 backoff = net::backoff();
             }
@@ -97,9 +115,22 @@ impl Subscriber {
         }
     }
 
+    /// Ends the session for good, so that no broker goes on queueing for it.
+    pub async fn forget(mut self) {
+        self.inbox.intake.mark(SESSION_KEY, Vec::new());
+        let synced = self.inbox.intake.submit();
+        for dialer in &self.dialers {
+            if let Err(cause) = dialer.end_session(&self.wanted.client_id).await {
+                warn!(%cause, client_id = self.wanted.client_id, "the broker may still hold our session");
+            }
+        }
+        futures_util::future::OptionFuture::from(synced).await;
+    }
+
     async fn converse(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
         let keep_alive = Duration::from_secs(self.settings.keep_alive.0.as_secs());
-        let connecting = self.dialer.connect(&self.wanted.client_id, true, keep_alive);
+        let dialer = self.dialers.front().context("there is no broker")?;
+        let connecting = dialer.connect(&self.wanted.client_id, true, keep_alive);
         let Some(mut connection) = stop.run_until_cancelled(connecting).await.transpose()? else {
             return Ok(());
         };
@@ -109,6 +140,7 @@ impl Subscriber {
                 "gap: the broker no longer has our session; what was published meanwhile, if anything, was not forwarded"
             );
         }
+        *self.connected_to.lock() = Some(dialer.broker.to_string());
         self.subscribe(&mut connection).await?;
 
         let mut pings = interval_at(Instant::now() + keep_alive / 2, keep_alive / 2);
@@ -193,6 +225,10 @@ impl Subscriber {
             match code {
                 _ if was_refused && self.refused => {}
                 SubscribeReasonCode::Failure => {
+                    self.inbox
+                        .metrics
+                        .last_error
+                        .set(&format!("the broker refuses the subscription to {filter}"));
                     error!(filter, "the broker refuses a subscription; check this user's rights")
                 }
                 SubscribeReasonCode::Success(rumqttc::QoS::AtMostOnce) => {

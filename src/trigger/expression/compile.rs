@@ -39,6 +39,8 @@ pub enum Level {
     Window,
     /// A window whose `select` has given it a `value`.
     WindowResult,
+    /// A stream's row, whose fields are the only names.
+    Row,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -56,6 +58,8 @@ pub struct Needs {
     pub aggregates: Vec<Aggregate>,
     /// Some aggregate is of more than `value` itself.
     pub computed_arguments: bool,
+    /// The fields of a row, each with its place in the text. They are given to it as attributes.
+    pub fields: Vec<(usize, Vec<String>)>,
 }
 
 pub struct Compiler<'a> {
@@ -80,6 +84,23 @@ impl<'a> Compiler<'a> {
     pub fn condition(&mut self, text: &str, level: Level) -> Result<Expression, String> {
         let compiled = sql::parse_expression(text).and_then(|parsed| self.truth(&parsed, level));
         compiled.map(Expression).map_err(|error| error.show_in(text))
+    }
+
+    pub fn parsed_value(&mut self, parsed: &sql::Expression, level: Level) -> Compiled<Expression> {
+        self.node(parsed, level).map(Expression)
+    }
+
+    pub fn parsed_condition(&mut self, parsed: &sql::Expression, level: Level) -> Compiled<Expression> {
+        self.truth(parsed, level).map(Expression)
+    }
+
+    /// No steps at all stand for the message's topic.
+    fn field(&mut self, at: usize, steps: &[String]) -> Node {
+        self.needs.fields.push((at, steps.into()));
+        Node::Variable(Variable::Attribute(Listed {
+            place: self.needs.fields.len() - 1,
+            name: steps.join("."),
+        }))
     }
 
     fn truth(&mut self, parsed: &sql::Expression, level: Level) -> Compiled {
@@ -111,6 +132,21 @@ impl<'a> Compiler<'a> {
         let mut boxed = |parsed: &sql::Expression| self.node(parsed, level).map(Box::new);
         Ok(match &parsed.form {
             Form::Literal(value) => Node::Constant(value.clone()),
+            Form::Name(steps) if level == Level::Row => self.field(parsed.at, steps),
+            Form::Call(name, arguments)
+                if level == Level::Row && matches!(name.as_str(), "meta" | "mqtt") =>
+            {
+                match arguments.as_slice() {
+                    [sql::Expression { form: Form::Name(key), .. }]
+                        if key.concat().eq_ignore_ascii_case("topic") =>
+                    {
+                        self.field(parsed.at, &[])
+                    }
+                    _ => {
+                        return Err(SqlError::new(parsed.at, "of a message's metadata there is meta(topic)"));
+                    }
+                }
+            }
             Form::Name(parts) => Node::Variable(
                 self.variable(parts, level).map_err(|problem| SqlError::new(parsed.at, problem))?,
             ),
@@ -217,7 +253,7 @@ impl<'a> Compiler<'a> {
 
     fn call(&mut self, at: usize, name: &str, arguments: &[sql::Expression], level: Level) -> Compiled {
         if let Some((_, statistic)) = STATISTICS.iter().find(|(known, _)| *known == name) {
-            if level == Level::Point {
+            if matches!(level, Level::Point | Level::Row) {
                 let advice = match statistic {
                     Statistic::Min | Statistic::Max => "; least and greatest compare their arguments",
                     _ => "",

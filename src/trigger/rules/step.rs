@@ -275,7 +275,12 @@ impl Step<'_> {
     /// Only ahead of a store is the point itself at stake, and so dead-lettered.
     fn mismatch(&mut self, (key, Mismatch(expected)): Fault, scope: &Scope<'_>) {
         if let Some(point) = scope.point().filter(|_| self.emitter.onward.is_some()) {
-            return self.emitter.dead_letter(format!("{key}: expected {expected}"), &[point], self.outlet);
+            return self.emitter.dead_letter(
+                format!("{key}: expected {expected}"),
+                self.arrival.precision,
+                &[point],
+                self.outlet,
+            );
         }
         self.emitter.skip(Skip::Mismatch);
         if self.emitter.warnings.allows() {

@@ -17,7 +17,7 @@ use super::memory::{Memory, Readings};
 use super::point::{self, OwnedPoint};
 use crate::metrics::Skip;
 use crate::model::Point;
-use crate::setting::suggest;
+use crate::setting::{Secrets, suggest};
 use crate::trigger::alert::{Firing, Subject, Wording};
 use crate::trigger::attributes::{Attributes, Texts};
 use crate::trigger::destination::Destination;
@@ -47,6 +47,7 @@ pub struct Host {
     trigger: String,
     sinks: Vec<Recipient>,
     attributes: Attributes,
+    pub secrets: Secrets,
     max_ahead: Duration,
     feedback: Arc<Feedback>,
     onward: Option<Way>,
@@ -70,6 +71,7 @@ impl Host {
             trigger: definition.name.clone(),
             sinks: definition.sinks.clone(),
             attributes: Attributes::new(&definition.with, &definition.overrides),
+            secrets: definition.secrets(),
             max_ahead: definition.max_ahead,
             feedback,
             onward,
@@ -233,7 +235,7 @@ impl Host {
     fn log(&mut self, level: &str, text: &str) {
         let second = self.arrival.clock / 1_000_000;
         self.logged = (second, if self.logged.0 == second { self.logged.1.saturating_add(1) } else { 1 });
-        let (trigger, text) = (&self.trigger, format!("{text:.MAX_LOG_LINE_LEN$}"));
+        let (trigger, text) = (&self.trigger, format!("{:.MAX_LOG_LINE_LEN$}", self.secrets.mask(text)));
         match level {
             _ if self.logged.1 > MAX_LOG_LINES_A_SECOND => {}
             _ if self.logged.1 == MAX_LOG_LINES_A_SECOND => {

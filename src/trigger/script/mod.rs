@@ -94,7 +94,7 @@ impl Script {
                 if group.is_empty() {
                     return None;
                 } else if let Err(reason) = caller.fire(&group, emitter, outlet) {
-                    emitter.dead_letter(reason, &group, outlet);
+                    emitter.dead_letter(reason, arrival.precision, &group, outlet);
                     return Some(());
                 }
             }
@@ -132,7 +132,7 @@ impl Script {
                         timestamp,
                         value,
                     });
-                    self.emitter.dead_letter(reason, &Vec::from_iter(points), outlet);
+                    self.emitter.dead_letter(reason, arrival.precision, &Vec::from_iter(points), outlet);
                 }
             }
         }
@@ -279,6 +279,7 @@ impl Script {
 
     fn complain<T: Default>(&self, during: &str, reason: &str) -> T {
         self.emitter.metrics.script_errors.inc();
+        self.emitter.metrics.last_error.set(reason);
         if self.emitter.warnings.allows() {
             error!(trigger = self.emitter.trigger, during, reason, "a script failed");
         }

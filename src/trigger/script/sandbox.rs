@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio_util::sync::CancellationToken;
 
 use super::host::{self, SharedHost};
+use crate::setting::Secrets;
 use crate::trigger::ScriptFile;
 
 const HOOKS: [&str; 6] = ["onCreate", "onStart", "onStop", "onDrop", "fire", "fireBatch"];
@@ -57,6 +58,7 @@ pub struct Sandbox {
     context: Context,
     budget: Rc<Budget>,
     file: ScriptFile,
+    secrets: Secrets,
 }
 
 impl Sandbox {
@@ -78,7 +80,8 @@ impl Sandbox {
             watched.is_spent.set(thread_time().saturating_sub(watched.start.get().1) > watched.allowed.get());
             watched.is_spent.get() || abort.is_cancelled()
         })));
-        let mut sandbox = Self { api: None, context, budget, file: file.clone() };
+        let mut sandbox =
+            Self { api: None, context, budget, file: file.clone(), secrets: host.borrow().secrets.clone() };
         let api = sandbox.context.with(|ctx| {
             let api = sandbox.housekeeping_time(|| sandbox.guarded(&ctx, || load(&ctx, file, host)))?;
             Ok::<_, String>([api.prelude, api.hooks].map(|object| Persistent::save(&ctx, object)))
@@ -169,7 +172,7 @@ impl Sandbox {
         } else if thrown.is_null() || said.is_empty() || said.contains("out of memory") {
             format!("it needs more than script_memory, {}", bytesize::ByteSize(self.file.max_memory))
         } else {
-            format!("{said:.1000}")
+            format!("{:.1000}", self.secrets.mask(&said))
         };
         line.map_or_else(|| format!("{name}: {cause}"), |line| format!("{name}:{line}: {cause}"))
     }

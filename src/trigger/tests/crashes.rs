@@ -20,7 +20,7 @@ impl Outlet for Recorder {
         );
     }
 
-    fn dead_letter(&mut self, _: &str, reason: String, points: &Batches) {
+    fn dead_letter(&mut self, _: &str, reason: String, _: Precision, points: &Batches) {
         self.0.push(format!("{reason} {:?}", crate::testing::lines(points)));
     }
 }
@@ -75,7 +75,7 @@ fn read(stage: &mut Stage, (clock, frame): &(Micros, Frame), recorder: &mut Reco
             batches.iter().for_each(|batch| stage.take(&batch, arrival, recorder));
         }
         Frame::Tick { since } => {
-            stage.tick(&[("in".into(), Some(Heard { since: *since, until: *clock }))].into(), recorder)
+            stage.tick(&[("in".into(), Heard { since: *since, until: *clock }.into())].into(), recorder)
         }
     }
     stage.flush(recorder);

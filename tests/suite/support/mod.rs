@@ -1,6 +1,7 @@
 //! The real binary, real servers, and what stands between them. Everything stops when it is dropped.
 
 mod alertmanager;
+mod api;
 mod certificates;
 mod gate;
 mod iotdb;
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 pub use alertmanager::Alertmanager;
+pub use api::{Watching, said};
 pub use certificates::Certificates;
 pub use gate::{Gate, Valve};
 pub use iotdb::{DataNode, Iotdb};

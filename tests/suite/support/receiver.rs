@@ -2,6 +2,7 @@ use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use openssl::ssl::SslAcceptor;
 use parking_lot::{Mutex, RwLock};
@@ -32,6 +33,7 @@ pub struct Receiver {
     pub port: u16,
     pub accepted: Received,
     pub requests: Arc<Mutex<Vec<Request>>>,
+    pub connections: Arc<AtomicUsize>,
     answer: Arc<RwLock<Answer>>,
     records: bool,
 }
@@ -92,12 +94,20 @@ impl Receiver {
 
     fn listen(tls: Option<SslAcceptor>, records: bool) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (port, (accepted, requests)) = (listener.local_addr().unwrap().port(), Default::default());
-        let receiver =
-            Self { port, accepted, requests, answer: Arc::new(RwLock::new(Arc::new(|_| "200"))), records };
+        let (port, (accepted, requests, connections)) =
+            (listener.local_addr().unwrap().port(), Default::default());
+        let receiver = Self {
+            port,
+            accepted,
+            requests,
+            connections,
+            answer: Arc::new(RwLock::new(Arc::new(|_| "200"))),
+            records,
+        };
         let shared = receiver.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
+                shared.connections.fetch_add(1, Relaxed);
                 let (shared, tls) = (shared.clone(), tls.clone());
                 std::thread::spawn(move || match tls {
                     Some(tls) => shared.serve(tls.accept(stream).map_err(io::Error::other)?),

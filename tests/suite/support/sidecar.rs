@@ -15,7 +15,7 @@ pub fn afterwrite() -> Command {
 /// The binary with a folder of its own, which holds its configuration, its `data_dir` and a WAL root.
 pub struct Sidecar {
     process: Option<Process>,
-    address: String,
+    pub address: String,
     pub stdout: Received,
     /// While it is shut, stdout is not read.
     pub stdout_valve: Valve,
@@ -51,7 +51,8 @@ impl Sidecar {
 
     pub fn configure(&self, config: &str) {
         let general = "data_dir = 'data'\nadmin.listen = '127.0.0.1:0'\nlog.format = 'json'";
-        std::fs::write(self.path("afterwrite.toml"), format!("{general}\n{config}")).unwrap();
+        std::fs::write(self.path("draft.toml"), format!("{general}\n{config}")).unwrap();
+        std::fs::rename(self.path("draft.toml"), self.path("afterwrite.toml")).unwrap();
     }
 
     pub fn add_script(&self, name: &str, text: &str) {

@@ -10,7 +10,7 @@ use std::iter::once;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::model::{Batches, DataType, Value, path};
+use crate::model::{Batches, DataType, Point, PointWriter, Value, path};
 use value::Text;
 
 /// One object in any of the three forms. Other keys are ignored, as IoTDB ignores them.
@@ -53,6 +53,28 @@ pub fn decode(payload: &[u8], out: &mut Batches) -> Result<(), String> {
         number += run.len();
     }
     Ok(())
+}
+
+/// Reads a message whose points have their `type`.
+pub fn decode_typed(payload: &[u8]) -> Result<Batches, String> {
+    #[derive(Deserialize)]
+    struct Typed<'a> {
+        device: String,
+        measurement: String,
+        timestamp: i64,
+        #[serde(borrow)]
+        value: &'a RawValue,
+        r#type: &'a str,
+    }
+    let mut writer = PointWriter::default();
+    for typed in serde_json::from_slice::<Vec<Typed<'_>>>(payload).map_err(|cause| cause.to_string())? {
+        let Typed { device, measurement, timestamp, .. } = &typed;
+        let value = value::read(typed.value, DataType::from_name(typed.r#type))?;
+        value
+            .into_iter()
+            .for_each(|value| writer.push(&Point { device, measurement, timestamp: *timestamp, value }));
+    }
+    Ok(writer.take())
 }
 
 /// Takes one object, or several template objects that make up a row.

@@ -39,15 +39,7 @@ pub(super) fn read(raw: &RawValue, declared: Option<DataType>) -> Result<Option<
             Value::parse(text, data_type).map(Some).ok_or_else(misfit)
         }
         None if quoted => Ok(Some(Value::Text(text))),
-        None => untyped(text).map(Some).ok_or_else(|| "the number is too large for a DOUBLE".into()),
-    }
-}
-
-fn untyped(text: Cow<'_, str>) -> Option<Value<'_>> {
-    match &*text {
-        "true" | "false" => Value::parse(text, DataType::Boolean),
-        number if number.contains(['.', 'e', 'E']) => Value::parse(text, DataType::Double),
-        "-0" => Some(Value::Digits(text)),
-        whole => Some(whole.parse().map_or(Value::Digits(text), Value::Whole)),
+        None if text == "true" || text == "false" => Ok(Value::parse(text, DataType::Boolean)),
+        None => Value::from_json(text).map(Some).ok_or_else(|| "the number is too large for a DOUBLE".into()),
     }
 }

@@ -1,23 +1,18 @@
 //! Every metric, with its name and meaning.
-//!
-//! Each series is its own collector with constant labels. It therefore exists at zero from the
-//! start, and names such as `("ab", "c")` and `("a", "bc")` cannot share a series, as they would in
-//! the library's vectors.
 
-#![expect(clippy::expect_used, reason = "only a malformed name fails, and the names are constants")]
+mod last_error;
+mod registry;
 
-use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
-use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry, TextEncoder};
+use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntGauge};
 
-const NAMESPACE: &str = "afterwrite";
+pub use last_error::LastError;
+pub use registry::{Labels, Metrics};
+
+use registry::{Labelled, NAMESPACE};
+
 const LATENCY_BUCKETS: [f64; 15] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0, 3600.0];
-
-#[derive(Clone, Default)]
-pub struct Metrics {
-    registry: Registry,
-}
 
 #[derive(Clone)]
 pub struct JournalMetrics {
@@ -62,6 +57,8 @@ pub struct BrokerMetrics {
     pub dropped_empty: IntCounter,
     pub dropped_unreadable: IntCounter,
     pub sessions_lost: IntCounter,
+    pub misfits: IntCounter,
+    pub last_error: LastError,
 }
 
 /// For one trigger and one of its sinks.
@@ -74,6 +71,8 @@ pub struct RouteMetrics {
     pub queue_depth: IntGauge,
     pub lag_seconds: Gauge,
     pub lag_bytes: IntGauge,
+    /// Its trigger's.
+    pub last_error: LastError,
 }
 
 /// Why a trigger's logic left out a point or a window.
@@ -107,6 +106,7 @@ pub struct TriggerMetrics {
     pub state_size: IntGauge,
     pub evicted_for_room: IntCounter,
     pub expired: IntCounter,
+    pub last_error: LastError,
 }
 
 impl Default for TriggerMetrics {
@@ -122,20 +122,49 @@ pub struct StageMetrics {
     pub dropped_journal_full: IntCounter,
 }
 
+pub struct ReloadMetrics {
+    pub succeeded: IntCounter,
+    pub failed: IntCounter,
+    pub is_current: IntGauge,
+    pub set_aside: IntGauge,
+}
+
 pub struct SinkMetrics {
     pub up: IntGauge,
     pub latency: Histogram,
 }
 
 impl Metrics {
-    /// The Prometheus text format.
-    pub fn render(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    pub fn add_process(&self) {
+        self.add(ProcessCollector::new(std::process::id() as i32, NAMESPACE));
     }
 
-    pub fn add_process(&self) {
-        let collector = ProcessCollector::new(std::process::id() as i32, NAMESPACE);
-        let _already_there = self.registry.register(Box::new(collector));
+    pub fn reloads(&self) -> ReloadMetrics {
+        let all = self.labelled(&[]);
+        let count = |result| {
+            self.labelled(&[("result", result)]).counter("reloads_total", "Reloads of the configuration.")
+        };
+        ReloadMetrics {
+            succeeded: count("success"),
+            failed: count("failure"),
+            is_current: all.gauge(
+                "config_last_reload_successful",
+                "0 while the files are invalid and an older configuration runs.",
+            ),
+            set_aside: all.gauge(
+                "definitions_invalid",
+                "Triggers and streams made by SQL that do not fit the configuration.",
+            ),
+        }
+    }
+
+    pub fn discarded(&self) -> IntCounter {
+        self.labelled(&[])
+            .counter("points_discarded_total", "Undelivered points that DROP TRIGGER discarded.")
+    }
+
+    pub fn replayed(&self) -> IntCounter {
+        self.labelled(&[]).counter("points_replayed_total", "Points that a replay delivered.")
     }
 
     pub fn journal(&self) -> JournalMetrics {
@@ -185,7 +214,16 @@ impl Metrics {
             dropped_empty: dropped("empty"),
             dropped_unreadable: dropped("dead_letters_full"),
             sessions_lost: source.gaps("session_lost"),
+            misfits: source.counter(
+                "values_misfit_total",
+                "Values that a lenient stream left out, as they do not fit their type.",
+            ),
+            last_error: source.last_error(),
         }
+    }
+
+    pub fn last_error_of(&self, trigger: &str) -> LastError {
+        self.labelled(&[("trigger", trigger)]).last_error()
     }
 
     pub fn trigger_halted(&self, name: &str) -> IntGauge {
@@ -218,6 +256,7 @@ impl Metrics {
             state_size: trigger.gauge("trigger_state_bytes", "Their size, as state.max_size counts it."),
             evicted_for_room: evictions("max_size"),
             expired: evictions("expired"),
+            last_error: trigger.last_error(),
         }
     }
 
@@ -250,9 +289,10 @@ impl Metrics {
                 .reason("journal_full")
                 .counter("points_dropped_total", "Matched points that will never be delivered."),
             queue_depth: route.gauge("queue_depth", "Points queued in memory or being sent."),
-            lag_seconds: route.register(Gauge::with_opts(lag)),
+            lag_seconds: route.register(lag, Gauge::with_opts),
             lag_bytes: route
                 .gauge("lag_bytes", "Journal bytes from the oldest undelivered point to the end."),
+            last_error: self.last_error_of(trigger),
         }
     }
 
@@ -262,20 +302,11 @@ impl Metrics {
             sink.opts("latency_seconds", "From reading a batch's oldest point to its acknowledgement.");
         SinkMetrics {
             up: sink.gauge("sink_up", "0 while the last send has failed."),
-            latency: sink
-                .register(Histogram::with_opts(HistogramOpts::from(latency).buckets(LATENCY_BUCKETS.into()))),
+            latency: sink.register(latency, |opts| {
+                Histogram::with_opts(HistogramOpts::from(opts).buckets(LATENCY_BUCKETS.into()))
+            }),
         }
     }
-
-    fn labelled<'a>(&'a self, labels: &[(&'a str, &'a str)]) -> Labelled<'a> {
-        Labelled { registry: &self.registry, labels: labels.into() }
-    }
-}
-
-#[derive(Clone)]
-struct Labelled<'a> {
-    registry: &'a Registry,
-    labels: Vec<(&'a str, &'a str)>,
 }
 
 impl<'a> Labelled<'a> {
@@ -294,31 +325,6 @@ impl<'a> Labelled<'a> {
 
     fn gaps(&self, reason: &'a str) -> IntCounter {
         self.reason(reason).counter("gaps_total", "Stretches of a source that could not be read.")
-    }
-
-    fn reason(&self, reason: &'a str) -> Self {
-        let mut labelled = self.clone();
-        labelled.labels.push(("reason", reason));
-        labelled
-    }
-
-    fn counter(&self, name: &str, help: &str) -> IntCounter {
-        self.register(IntCounter::with_opts(self.opts(name, help)))
-    }
-
-    fn gauge(&self, name: &str, help: &str) -> IntGauge {
-        self.register(IntGauge::with_opts(self.opts(name, help)))
-    }
-
-    fn opts(&self, name: &str, help: &str) -> Opts {
-        let opts = Opts::new(name, help).namespace(NAMESPACE);
-        self.labels.iter().fold(opts, |opts, (label, value)| opts.const_label(*label, *value))
-    }
-
-    fn register<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
-        let metric = metric.expect("a well-formed metric name");
-        let _already_there = self.registry.register(Box::new(metric.clone()));
-        metric
     }
 }
 

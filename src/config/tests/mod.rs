@@ -1,3 +1,5 @@
+mod definitions;
+
 use std::time::Duration;
 
 use super::*;

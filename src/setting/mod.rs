@@ -1,13 +1,16 @@
 //! Kinds of value that the settings of several parts share.
 
-use std::cell::RefCell;
+mod file;
+mod secret;
+
 use std::fmt;
-use std::ops::Deref;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::{self, DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
+
+pub use file::{FilePath, ReadFiles};
+pub use secret::{Secret, Secrets, is_secret, shown};
 
 /// Longer than anything a setting needs, and short enough to add to any clock.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
@@ -178,58 +181,5 @@ impl TryFrom<String> for Size {
 impl From<Size> for String {
     fn from(size: Size) -> Self {
         size.0.to_string()
-    }
-}
-
-thread_local! {
-    /// serde passes no context to a value, so the folder of the file being read waits here.
-    static BASE: RefCell<PathBuf> = RefCell::default();
-}
-
-/// A path that, if written relative, starts at the configuration file.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub struct FilePath(PathBuf);
-
-impl FilePath {
-    /// Applies to the paths that this thread reads from now on.
-    pub fn start_at(folder: &Path) {
-        BASE.set(folder.into());
-    }
-
-    pub fn beside_the_file(path: &str) -> Self {
-        Self(BASE.with_borrow(|base| base.join(path)))
-    }
-
-    /// The file's text, less any byte order mark.
-    pub fn read_text(&self) -> Result<String, String> {
-        let text = std::fs::read_to_string(&self.0)
-            .map_err(|cause| format!("cannot read {}: {cause}", self.display()))?;
-        Ok(text.trim_start_matches('\u{feff}').into())
-    }
-}
-
-impl TryFrom<String> for FilePath {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        if text.is_empty() {
-            return Err("the path is empty");
-        }
-        Ok(Self::beside_the_file(&text))
-    }
-}
-
-impl From<PathBuf> for FilePath {
-    fn from(path: PathBuf) -> Self {
-        Self(path)
-    }
-}
-
-impl Deref for FilePath {
-    type Target = Path;
-
-    fn deref(&self) -> &Path {
-        &self.0
     }
 }

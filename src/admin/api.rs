@@ -1,0 +1,241 @@
+//! The routes under `/api/v1`. `control` checks the privileges.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
+use axum::extract::{DefaultBodyLimit, FromRequest, Path, Query, Request, State};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use hyper::StatusCode;
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use serde::de::DeserializeOwned;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::{Modify, OpenApi};
+
+use super::listener::Peer;
+use super::login::Logins;
+use crate::control::wire::{
+    Chosen, Letter, LetterList, LetterPage, Line, Problem, ReplayRequest, Reply, Settled, SqlRequest,
+};
+use crate::control::{Answer, Caller, Control, Job, Lines, Refusal};
+use crate::runtime::STACK_LEN;
+
+pub const LINES_TYPE: &str = "application/x-ndjson";
+const MAX_BODY_LEN: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Answered<T = Response> = Result<T, Refusal>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "afterwrite", description = "Manages a running afterwrite. With no users configured, it needs no login and answers only on loopback."),
+    servers((url = "/api/v1")),
+    paths(sql, list_letters, show_letter, resend_letters, drop_letters, replay, description),
+    modifiers(&Logged),
+    security(("password" = []), ("token" = []))
+)]
+struct Description;
+
+struct Logged;
+
+impl Modify for Logged {
+    fn modify(&self, api: &mut utoipa::openapi::OpenApi) {
+        let schemes = [("password", HttpAuthScheme::Basic), ("token", HttpAuthScheme::Bearer)];
+        let schemes = schemes.map(|(name, scheme)| (name, SecurityScheme::Http(Http::new(scheme))));
+        api.components.get_or_insert_default().add_security_schemes_from_iter(schemes);
+    }
+}
+
+pub(super) fn routes(control: &Control) -> Router {
+    Router::new()
+        .route("/sql", post(sql))
+        .route("/dead-letters", get(list_letters))
+        .route("/dead-letters/{id}", get(show_letter))
+        .route("/dead-letters/resend", post(resend_letters))
+        .route("/dead-letters/drop", post(drop_letters))
+        .route("/replay", post(replay))
+        .route("/openapi.json", get(description))
+        .fallback(async || {
+            Refusal::new(StatusCode::NOT_FOUND, "there is no such route; /api/v1/openapi.json lists them")
+        })
+        .layer(DefaultBodyLimit::max(MAX_BODY_LEN))
+        .layer(middleware::from_fn_with_state((control.clone(), Arc::new(Logins::new())), admit))
+        .with_state(control.clone())
+}
+
+async fn admit(
+    State((control, logins)): State<(Control, Arc<Logins>)>,
+    Extension(peer): Extension<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Answered {
+    let caller = logins.caller(&control.config(), peer, request.headers()).await?;
+    request.extensions_mut().insert(caller);
+    Ok(([(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], next.run(request).await)
+        .into_response())
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(Problem { error: self.message, at: self.at })).into_response();
+        if self.status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(
+                WWW_AUTHENTICATE,
+                HeaderValue::from_static("Basic realm=\"afterwrite\", charset=\"UTF-8\""),
+            );
+        }
+        response
+    }
+}
+
+/// A body of JSON. That it must say so keeps out the forms of a web page.
+struct Sent<T>(T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Sent<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, state: &S) -> Answered<Self> {
+        match tokio::time::timeout(BODY_TIMEOUT, Json::from_request(request, state)).await {
+            Ok(Ok(Json(body))) => Ok(Self(body)),
+            Ok(Err(JsonRejection::BytesRejection(cause))) => {
+                Err(Refusal::new(cause.status(), "cannot read the body, which has at most 1 MiB"))
+            }
+            // The library's words can quote a value, which may be a statement with a password.
+            Ok(Err(JsonRejection::JsonDataError(_))) => {
+                Err(Refusal::bad("the body's keys or values are not as /api/v1/openapi.json describes them"))
+            }
+            Ok(Err(cause)) => Err(Refusal::new(cause.status(), cause.body_text())),
+            Err(_) => Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body took too long")),
+        }
+    }
+}
+
+/// The work goes on to its end, though the caller hangs up.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Answered<T> + Send + 'static) -> Answered<T> {
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    on_own_thread(move || drop(done.send(work())))?;
+    outcome.await.map_err(anyhow::Error::from)?
+}
+
+/// Its stack has room for a script.
+fn on_own_thread(work: impl FnOnce() + Send + 'static) -> Answered<()> {
+    let runtime = Handle::current();
+    let spawned = std::thread::Builder::new().name("api".into()).stack_size(STACK_LEN).spawn(move || {
+        let _within = runtime.enter();
+        work();
+    });
+    spawned.map(drop).map_err(|cause| Refusal::busy(format!("cannot start a thread: {cause}")))
+}
+
+fn streamed(job: Job) -> Answered {
+    let ((sender, chunks), cancelled) = (mpsc::channel(2), CancellationToken::new());
+    let ends_with_the_body = cancelled.clone().drop_guard();
+    on_own_thread(move || Lines::run(job, sender, cancelled))?;
+    let body = futures_util::stream::unfold((chunks, ends_with_the_body), async |(mut chunks, guard)| {
+        Some((Ok::<_, Infallible>(chunks.recv().await?), (chunks, guard)))
+    });
+    Ok(([(CONTENT_TYPE, LINES_TYPE)], Body::from_stream(body)).into_response())
+}
+
+/// Run a statement
+///
+/// SELECT answers with lines of JSON, until its LIMIT or until the caller hangs up.
+#[utoipa::path(post, path = "/sql", request_body = SqlRequest, responses(
+    (status = 200, description = "Done", content((Reply = "application/json"), (Line = "application/x-ndjson"))),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn sql(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    Sent(request): Sent<SqlRequest>,
+) -> Answered {
+    match blocking(move || control.execute(&caller, &request.sql)).await? {
+        Answer::Reply(reply) => Ok(Json(reply).into_response()),
+        Answer::Lines(job) => streamed(job),
+    }
+}
+
+/// List dead letters
+#[utoipa::path(get, path = "/dead-letters", params(LetterPage), responses(
+    (status = 200, description = "One page", body = LetterList),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn list_letters(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    page: Result<Query<LetterPage>, QueryRejection>,
+) -> Answered<Json<LetterList>> {
+    let Query(page) = page.map_err(|cause| Refusal::bad(cause.body_text()))?;
+    blocking(move || control.list_letters(&caller, &page)).await.map(Json)
+}
+
+/// Show a dead letter with its payload
+#[utoipa::path(get, path = "/dead-letters/{id}", params(("id" = u64, Path)), responses(
+    (status = 200, description = "The letter", body = Letter),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn show_letter(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    id: Result<Path<u64>, PathRejection>,
+) -> Answered<Json<Letter>> {
+    let Path(id) = id.map_err(|_| Refusal::bad("an id is a whole number"))?;
+    blocking(move || control.show_letter(&caller, id)).await.map(Json)
+}
+
+/// Send dead letters again
+///
+/// Each goes back to where it failed. One that is refused again is kept.
+#[utoipa::path(post, path = "/dead-letters/resend", request_body = Chosen, responses(
+    (status = 200, description = "What became of them", body = Settled),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn resend_letters(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    Sent(chosen): Sent<Chosen>,
+) -> Answered<Json<Settled>> {
+    blocking(move || control.resend_letters(&caller, &chosen)).await.map(Json)
+}
+
+/// Drop dead letters
+#[utoipa::path(post, path = "/dead-letters/drop", request_body = Chosen, responses(
+    (status = 200, description = "How many", body = Settled),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn drop_letters(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    Sent(chosen): Sent<Chosen>,
+) -> Answered<Json<Settled>> {
+    blocking(move || control.drop_letters(&caller, &chosen)).await.map(Json)
+}
+
+/// Send a trigger's past again
+///
+/// Hanging up cancels it.
+#[utoipa::path(post, path = "/replay", request_body = ReplayRequest, responses(
+    (status = 200, description = "Lines of JSON", body = Line, content_type = "application/x-ndjson"),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn replay(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    Sent(request): Sent<ReplayRequest>,
+) -> Answered {
+    streamed(blocking(move || control.replay(&caller, request)).await?)
+}
+
+/// This description
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1")))]
+async fn description() -> Json<utoipa::openapi::OpenApi> {
+    Json(Description::openapi())
+}

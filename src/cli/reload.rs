@@ -1,0 +1,76 @@
+//! Reloads the configuration on SIGHUP, and when a file that it was read from has changed.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::signal::unix::Signal;
+use tokio::task::spawn_blocking;
+use tracing::{error, info, warn};
+
+use super::logging;
+use crate::admin::Server;
+use crate::config::Config;
+use crate::control::Control;
+use crate::setting::ReadFiles;
+
+/// Files are looked at by their paths, which follows a swapped link as no watch on a file would.
+const POLL: Duration = Duration::from_secs(1);
+
+pub struct Reloader {
+    pub path: PathBuf,
+    pub control: Control,
+    pub server: Server,
+}
+
+impl Reloader {
+    pub async fn run(mut self, mut hangup: Signal) -> anyhow::Result<()> {
+        let mut last_seen = ReadFiles::default();
+        loop {
+            let is_asked = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
+            (self, last_seen) = spawn_blocking(move || {
+                let known = self.control.files.lock().clone();
+                let seen = known.as_they_are_now();
+                // A file that is still being written is left for the next look.
+                if is_asked || (seen != known && seen == last_seen) {
+                    self.reload(seen.clone());
+                }
+                self.control.tidy();
+                (self, seen)
+            })
+            .await?;
+        }
+    }
+
+    fn reload(&mut self, seen: ReadFiles) {
+        let (outcome, metrics) = (self.try_reload(), self.control.metrics.reloads());
+        let mut read = ReadFiles::take();
+        metrics.is_current.set(outcome.is_ok().into());
+        match outcome {
+            Ok(()) => info!("the configuration is reloaded"),
+            Err(ref cause) => {
+                read.add(seen);
+                error!(
+                    cause = format!("{cause:#}"),
+                    "the reload has failed; the configuration from before goes on"
+                );
+            }
+        }
+        *self.control.files.lock() = read;
+        if outcome.is_ok() { metrics.succeeded } else { metrics.failed }.inc();
+    }
+
+    fn try_reload(&mut self) -> anyhow::Result<()> {
+        let (known, checked) =
+            (self.control.config().warnings(), self.control.check_reload(Config::load(&self.path)?)?);
+        Handle::current().block_on(self.server.listen(checked.config()))?;
+        logging::start(checked.config().general.log);
+        checked
+            .config()
+            .warnings()
+            .iter()
+            .filter(|warning| !known.contains(warning))
+            .for_each(|warning| warn!("{warning}"));
+        self.control.reload(checked)
+    }
+}

@@ -1,0 +1,179 @@
+//! Calls the API.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Method, Response, StatusCode, redirect};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use url::Url;
+
+use crate::admin::LINES_TYPE;
+use crate::cli::BadUsage;
+use crate::control::wire::{Line, Problem};
+use crate::net::{SecretUrl, TlsSettings, root_cause};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "Connection",
+    after_help = "A password comes from AFTERWRITE_PASSWORD or the terminal, and a token from AFTERWRITE_TOKEN."
+)]
+pub struct Connection {
+    /// Where afterwrite listens
+    #[arg(
+        long,
+        global = true,
+        env = "AFTERWRITE_URL",
+        hide_env_values = true,
+        default_value = "http://127.0.0.1:9667"
+    )]
+    url: String,
+    /// Log in as this user
+    #[arg(long, global = true, env = "AFTERWRITE_USER", value_name = "NAME")]
+    user: Option<String>,
+    /// Trust the authority in this PEM file
+    #[arg(long, global = true, env = "AFTERWRITE_CA_FILE", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Print the API's JSON as it is
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+enum Login {
+    Password(String, String),
+    Token(String),
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    pub url: SecretUrl,
+    login: Option<Login>,
+    pub prints_json: bool,
+}
+
+/// The API's answer to a request that it did not carry out.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.error)]
+pub struct Refused(pub Problem, pub StatusCode);
+
+impl Connection {
+    pub fn client(self) -> anyhow::Result<Client> {
+        let url = SecretUrl::try_from(self.url).map_err(|problem| BadUsage(format!("--url: {problem}")))?;
+        let tls = TlsSettings::trusting(self.ca_file.map(Into::into)).connector();
+        let http = reqwest::Client::builder()
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            // A prompt can sit idle for longer than the server waits.
+            .pool_max_idle_per_host(0)
+            .tls_backend_preconfigured(
+                tls.map_err(|invalid| BadUsage(format!("--ca-file: {}", invalid.problem)))?,
+            );
+        let login = match (self.user, std::env::var("AFTERWRITE_PASSWORD")) {
+            (Some(user), Ok(password)) => Some(Login::Password(user, password)),
+            (Some(user), Err(_)) if io::stdin().is_terminal() => {
+                Some(Login::Password(user, rpassword::prompt_password("Password: ")?))
+            }
+            (Some(_), Err(_)) => {
+                return Err(BadUsage("--user needs AFTERWRITE_PASSWORD, or a terminal".into()).into());
+            }
+            (None, _) => {
+                std::env::var("AFTERWRITE_TOKEN").ok().map(|token| Login::Token(token.trim().into()))
+            }
+        };
+        let http = if url.is_loopback() { http.no_proxy() } else { http }.build()?;
+        Ok(Client { http, url, login, prints_json: self.json })
+    }
+}
+
+impl Client {
+    pub fn route(&self, route: &str) -> Url {
+        let mut url = self.url.expose().clone();
+        url.set_path(&format!(
+            "{}/api/v1/{route}",
+            url.path().trim_end_matches('/').trim_end_matches("/api/v1")
+        ));
+        url
+    }
+
+    pub async fn get(&self, url: Url) -> anyhow::Result<Answer> {
+        self.send(Method::GET, url, Vec::new()).await
+    }
+
+    pub async fn post(&self, route: &str, body: &impl Serialize) -> anyhow::Result<Answer> {
+        self.send(Method::POST, self.route(route), serde_json::to_vec(body)?).await
+    }
+
+    async fn send(&self, method: Method, url: Url, body: Vec<u8>) -> anyhow::Result<Answer> {
+        let request = self.http.request(method, url).header(CONTENT_TYPE, "application/json").body(body);
+        let request = match &self.login {
+            Some(Login::Password(user, password)) => request.basic_auth(user, Some(password)),
+            Some(Login::Token(token)) => request.bearer_auth(token),
+            None => request,
+        };
+        let unreachable = |cause: reqwest::Error| {
+            anyhow!(
+                "cannot reach afterwrite at {}: {}; --url says where it listens",
+                self.url,
+                root_cause(&cause.without_url())
+            )
+        };
+        let response = request.send().await.map_err(unreachable)?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(Answer { response, unread: Vec::new(), start: 0 });
+        }
+        let problem =
+            response.bytes().await.ok().and_then(|body| serde_json::from_slice::<Problem>(&body).ok());
+        let mut problem = problem
+            .with_context(|| format!("{} answered {status}, which is not afterwrite's API", self.url))?;
+        if status == StatusCode::UNAUTHORIZED && self.login.is_none() {
+            problem.error += "; give --user, or set AFTERWRITE_TOKEN";
+        }
+        Err(Refused(problem, status).into())
+    }
+}
+
+pub struct Answer {
+    response: Response,
+    unread: Vec<u8>,
+    /// Of the next line.
+    start: usize,
+}
+
+impl Answer {
+    pub fn has_lines(&self) -> bool {
+        self.response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == LINES_TYPE)
+    }
+
+    pub async fn whole<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        let body = self.response.bytes().await.map_err(reqwest::Error::without_url)?;
+        serde_json::from_slice(&body).context("the answer is not afterwrite's")
+    }
+
+    /// It must not be asked again after [`Line::Done`].
+    pub async fn line(&mut self) -> anyhow::Result<Line> {
+        let mut searched = self.start;
+        loop {
+            let rest = self.unread.get(searched..).unwrap_or_default();
+            let Some(end) = rest.iter().position(|byte| *byte == b'\n').map(|len| searched + len) else {
+                self.unread.drain(..std::mem::take(&mut self.start));
+                searched = self.unread.len();
+                self.unread
+                    .extend(self.response.chunk().await.ok().flatten().context("afterwrite has hung up")?);
+                continue;
+            };
+            let line = self.unread.get(self.start..end).unwrap_or_default();
+            (self.start, searched) = (end + 1, end + 1);
+            match serde_json::from_slice(line) {
+                _ if line.is_empty() => {}
+                Ok(Line::Error(cause)) => bail!(cause),
+                line => return line.context("the answer is not afterwrite's"),
+            }
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! `afterwrite dead-letters`
+
+use std::io::{self, Write};
+
+use anyhow::ensure;
+use serde_json::json;
+
+use super::client::{Client, Connection};
+use super::print;
+use crate::control::wire::{Chosen, Letter, LetterList, Settled};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List them, oldest first. This is the default
+    List(Page),
+    /// Print one with its payload
+    Show { id: u64 },
+    /// Send them back to where they failed. One that is refused again is kept
+    Resend(Choice),
+    /// Remove them for good
+    Drop(Choice),
+}
+
+#[derive(Default, clap::Args)]
+struct Page {
+    /// Begin after this id
+    #[arg(long, value_name = "ID")]
+    after: Option<u64>,
+    /// The most to list, up to 1000 [default: 100]
+    #[arg(long)]
+    limit: Option<usize>,
+    #[command(flatten)]
+    origin: Origin,
+}
+
+#[derive(Default, clap::Args)]
+struct Origin {
+    /// Only those of this source or stream
+    #[arg(long, value_name = "NAME")]
+    source: Option<String>,
+    /// Only those of this trigger
+    #[arg(long, value_name = "NAME")]
+    trigger: Option<String>,
+    /// Only those of this sink
+    #[arg(long, value_name = "NAME")]
+    sink: Option<String>,
+}
+
+#[derive(clap::Args)]
+struct Choice {
+    #[arg(value_name = "ID", required_unless_present_any = ["all", "source", "trigger", "sink"])]
+    ids: Vec<u64>,
+    /// Every one
+    #[arg(long, conflicts_with = "ids")]
+    all: bool,
+    #[command(flatten)]
+    origin: Origin,
+}
+
+pub async fn dead_letters(arguments: Arguments) -> anyhow::Result<()> {
+    let client = arguments.connection.client()?;
+    match arguments.action.unwrap_or(Action::List(Page::default())) {
+        Action::List(page) => list(&client, page).await,
+        Action::Show { id } => show(&client, id).await,
+        Action::Resend(choice) => settle(&client, "resend", "Sent again", choice).await,
+        Action::Drop(choice) => settle(&client, "drop", "Dropped", choice).await,
+    }
+}
+
+async fn list(client: &Client, Page { after, limit, origin }: Page) -> anyhow::Result<()> {
+    let numbers =
+        [("after", after.map(|id| id.to_string())), ("limit", limit.map(|limit| limit.to_string()))];
+    let given = numbers.into_iter().chain([
+        ("source", origin.source),
+        ("trigger", origin.trigger),
+        ("sink", origin.sink),
+    ]);
+    let mut url = client.route("dead-letters");
+    url.query_pairs_mut().extend_pairs(given.filter_map(|(key, value)| Some((key, value?))));
+    let list: LetterList = client.get(url).await?.whole().await?;
+    if client.prints_json {
+        return print::json(&list);
+    }
+    let Some(last) = list.letters.last() else {
+        return Ok(writeln!(io::stdout(), "There are no dead letters.")?);
+    };
+    let rows = list.letters.iter().map(|Letter { id, time, source, topic, trigger, sink, size, reason, .. }| {
+        json!({
+            "id": id, "time": format!("{time:.0}"), "source": source, "topic": topic, "trigger": trigger, "sink": sink,
+            "size": size, "reason": format!("{reason:.200}"),
+        })
+    });
+    print::table(
+        &["id", "time", "source", "topic", "trigger", "sink", "size", "reason"],
+        &Vec::from_iter(rows),
+    )?;
+    if list.has_more {
+        writeln!(io::stderr(), "There are more: list --after {}", last.id)?;
+    }
+    Ok(())
+}
+
+async fn show(client: &Client, id: u64) -> anyhow::Result<()> {
+    let letter: Letter = client.get(client.route(&format!("dead-letters/{id}"))).await?.whole().await?;
+    if client.prints_json {
+        return print::json(&letter);
+    }
+    let Letter { time, source, topic, trigger, sink, reason, payload, payload_base64, .. } = letter;
+    let parts = [
+        ("time", Some(time.to_string())),
+        ("source", source),
+        ("topic", topic),
+        ("trigger", trigger),
+        ("sink", sink),
+        ("reason", Some(reason)),
+        ("payload", payload),
+        ("payload in base64", payload_base64),
+    ];
+    let mut given = parts.into_iter().filter_map(|(name, text)| Some((name, text?)));
+    Ok(given.try_for_each(|(name, text)| writeln!(io::stdout(), "{name}: {}", print::harmless(&text)))?)
+}
+
+async fn settle(
+    client: &Client,
+    route: &str,
+    done: &str,
+    Choice { ids, all, origin }: Choice,
+) -> anyhow::Result<()> {
+    let Origin { source, trigger, sink } = origin;
+    let answer =
+        client.post(&format!("dead-letters/{route}"), &Chosen { ids, source, trigger, sink, all }).await?;
+    let settled: Settled = answer.whole().await?;
+    if client.prints_json {
+        print::json(&settled)?;
+    } else {
+        settled
+            .reasons
+            .iter()
+            .try_for_each(|kept| print::warning(&format!("{} is kept: {}", kept.id, kept.reason)))?;
+        writeln!(io::stdout(), "{done}: {}.", settled.done)?;
+    }
+    ensure!(settled.kept == 0, "refused again and kept: {}", settled.kept);
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! The prompt, with history and completion.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use reqwest::StatusCode;
+use rustyline::completion::Completer;
+use rustyline::error::ReadlineError;
+use rustyline::highlight::Highlighter;
+use rustyline::hint::Hinter;
+use rustyline::history::FileHistory;
+use rustyline::validate::Validator;
+use rustyline::{CompletionType, Config, Context, Editor, Helper};
+
+use super::client::{Client, Refused};
+use super::print;
+use super::sql::{self, Input};
+use crate::control::wire::Reply;
+use crate::model::path;
+use crate::sql::masked;
+
+const HELP: &str = "\
+CREATE TRIGGER name AFTER INSERT ON root.path [AS 'script.js'] WITH ('sinks' = 'hook', 'where' = 'value > 1');
+START TRIGGER name;  STOP TRIGGER name;  DROP TRIGGER name;  SHOW TRIGGERS;
+CREATE STREAM name (field type, ...) WITH (DATASOURCE = \"topic\");
+DESCRIBE STREAM name;  EXPLAIN STREAM name;  DROP STREAM name;  SHOW STREAMS;
+SELECT * FROM stream [WHERE ...] [LIMIT n];  SELECT * FROM root.path.**;
+Tab completes, Ctrl-C ends a query, and `quit` or Ctrl-D leaves.";
+const KEYWORDS: &str = "AFTER AND ARRAY AS BEFORE BETWEEN BIGINT BOOLEAN BYTEA CONF_KEY CREATE DATASOURCE DATETIME DELIMITER DESCRIBE DROP \
+    EXISTS EXPLAIN FLOAT FORMAT FROM IF INSERT KEY LIKE LIMIT NOT ON OR SCHEMA_FILE SELECT SHOW START STOP STREAM \
+    STRICT_VALIDATION STRING STRUCT TIMESTAMP TIMESTAMP_FORMAT TRIGGER WHERE WITH";
+
+/// The names of triggers and of streams, as they are typed.
+#[derive(Default)]
+struct Names([Vec<String>; 2]);
+
+impl Completer for Names {
+    type Candidate = String;
+
+    fn complete(&self, line: &str, at: usize, _: &Context<'_>) -> rustyline::Result<(usize, Vec<String>)> {
+        let typed = line.get(..at).unwrap_or_default();
+        let before =
+            typed.trim_end_matches(|c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | ':' | '`'));
+        let (word, [triggers, streams]) = (typed.get(before.len()..).unwrap_or_default(), &self.0);
+        let previous = before.split_whitespace().next_back().unwrap_or_default().to_uppercase();
+        let names = |names: &[String]| {
+            names
+                .iter()
+                .filter(|name| name.trim_start_matches('`').starts_with(word.trim_start_matches('`')))
+                .cloned()
+                .collect()
+        };
+        let fitting = match previous.as_str() {
+            "TRIGGER" => names(triggers),
+            "STREAM" | "FROM" => names(streams),
+            _ => {
+                let all = if previous == "SHOW" { "STREAMS TRIGGERS" } else { KEYWORDS };
+                let keywords =
+                    all.split_whitespace().filter(|keyword| keyword.starts_with(&word.to_uppercase()));
+                keywords.map(|keyword| format!("{keyword} ")).collect()
+            }
+        };
+        Ok((before.len(), fitting))
+    }
+}
+
+impl Hinter for Names {
+    type Hint = String;
+}
+
+impl Highlighter for Names {}
+impl Validator for Names {}
+impl Helper for Names {}
+
+/// What the caller may not see is not offered.
+async fn names(client: &Client) -> anyhow::Result<Names> {
+    let mut names = Names::default();
+    for (statement, names) in ["SHOW TRIGGERS", "SHOW STREAMS"].into_iter().zip(&mut names.0) {
+        match sql::ask(client, statement).await {
+            Ok(answer) => {
+                let Reply { rows, .. } = answer.whole().await?;
+                names.extend(
+                    rows.iter().filter_map(|row| Some(path::quote(row.get("name")?.as_str()?).into_owned())),
+                );
+            }
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|Refused(_, status)| *status == StatusCode::FORBIDDEN) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(names)
+}
+
+fn history_file() -> Option<PathBuf> {
+    let home = || Some(std::env::home_dir()?.join(".local/state"));
+    let folder = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("afterwrite");
+    std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
+}
+
+pub(super) async fn run(client: &Client) -> anyhow::Result<()> {
+    let settings = Config::builder().completion_type(CompletionType::List).max_history_size(1000)?.build();
+    let (mut editor, history) = (Editor::<Names, FileHistory>::with_config(settings)?, history_file());
+    editor.set_helper(Some(names(client).await?));
+    let _none_yet = history.as_ref().map(|file| editor.load_history(file));
+    writeln!(io::stdout(), "Connected to {}. Type `help`, or a statement that ends with `;`.", client.url)?;
+    let mut input = Input::default();
+    loop {
+        let typed = match editor.readline(if input.is_empty() { "afterwrite> " } else { "         -> " }) {
+            Ok(typed) => typed + "\n",
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(ReadlineError::Interrupted) => {
+                input.take_rest();
+                continue;
+            }
+            Err(cause) => return Err(cause.into()),
+        };
+        match typed.trim().trim_end_matches(';').to_lowercase().as_str() {
+            "quit" | "exit" if input.is_empty() => return Ok(()),
+            "help" | "?" if input.is_empty() => writeln!(io::stdout(), "{HELP}")?,
+            _ => {
+                for statement in Vec::from_iter(typed.lines().flat_map(|line| input.add(line))) {
+                    editor.add_history_entry(masked(&statement))?;
+                    let _read_only = history.as_ref().map(|file| editor.append_history(file));
+                    tokio::select! {
+                        outcome = sql::run(client, &statement) => if let Err(error) = outcome {
+                            writeln!(io::stderr(), "error: {}", print::harmless(&format!("{error:#}")))?;
+                        },
+                        _ = tokio::signal::ctrl_c() => writeln!(io::stdout())?,
+                    }
+                    editor.set_helper(Some(names(client).await.unwrap_or_default()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Reads Kuiper's `mqtt_source.yaml`, in its old spelling or its new, into the keys of an `mqtt` source.
+
+use std::path::Path;
+
+use yaml_rust2::parser::{Event, Parser};
+use yaml_rust2::scanner::TScalarStyle;
+
+use super::tree::Table;
+use crate::setting::{FilePath, suggest};
+
+const DEFAULT_SERVER: &str = "tcp://127.0.0.1:1883";
+const MAX_LEN: u64 = 64 << 10;
+/// With what each becomes. Some mean nothing here.
+const KEYS: [(&str, &str); 21] = [
+    ("server", "servers"),
+    ("servers", "servers"),
+    ("qos", "qos"),
+    ("Share-subscription", "share"),
+    ("sharedSubscription", "share"),
+    ("username", "username"),
+    ("password", "password"),
+    ("clientid", "client_id"),
+    ("rootCaPath", "ca_file"),
+    ("certificationPath", "cert_file"),
+    ("privateKeyPath", "key_file"),
+    ("insecureSkipVerify", "unsupported"),
+    ("decompression", "unsupported"),
+    ("connectionSelector", "unsupported"),
+    ("protocolVersion", ""),
+    ("enableClientSession", ""),
+    ("bufferLength", ""),
+    ("useInt64ForWholeNumber", ""),
+    ("concurrency", ""),
+    ("kubeedgeVersion", ""),
+    ("kubeedgeModelFile", ""),
+];
+
+/// A key with its line. Scalars stay as they were written, so that the password `007` is not 7.
+struct Entry {
+    key: String,
+    line: usize,
+    values: Vec<String>,
+}
+
+/// The first has no name, and holds the keys at the top.
+type Sections = Vec<(String, Vec<Entry>)>;
+
+#[derive(Default)]
+pub(super) struct Broker {
+    pub keys: Table,
+    /// The group of a shared subscription.
+    pub share: Option<String>,
+    pub warning: Option<String>,
+}
+
+pub(super) fn read(file: &FilePath, conf_key: Option<&str>, stream: &str) -> Result<Broker, String> {
+    if file.metadata().is_ok_and(|file| file.len() > MAX_LEN) {
+        return Err(format!("{} has more than {} KiB", file.display(), MAX_LEN >> 10));
+    }
+    let text =
+        file.read_text().or_else(|problem| if file.exists() { Err(problem) } else { Ok(String::new()) })?;
+    let at = |(line, problem)| format!("{}:{line}: {problem}", file.display());
+    let sections = parse(&text).map_err(at)?;
+    let named = |wanted: &str| sections.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
+    let chosen = ["", "default"].into_iter().chain(conf_key).filter_map(named);
+    let mut broker = convert(chosen.flat_map(|(_, entries)| entries), file.parent().unwrap_or(file), stream)
+        .map_err(at)?;
+    if !broker.keys.contains_key("url") {
+        broker.keys.insert("url".into(), DEFAULT_SERVER.into());
+        broker.warning = Some(format!("{} names no server, so it is {DEFAULT_SERVER}", file.display()));
+    } else if let Some(key) = conf_key.filter(|key| named(key).is_none()) {
+        let advice = suggest(key, sections.iter().skip(1).map(|(name, _)| name.as_str()));
+        broker.warning =
+            Some(format!("the defaults apply, since {} has no section {key}{advice}", file.display()));
+    }
+    Ok(broker)
+}
+
+fn folded(key: &str) -> String {
+    key.to_lowercase().replace(['-', '_'], "")
+}
+
+/// A later entry overrides an earlier one.
+fn convert<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+    folder: &Path,
+    stream: &str,
+) -> Result<Broker, (usize, String)> {
+    let (mut keys, mut tls, mut share, mut is_encrypted) = (Table::new(), Table::new(), None, false);
+    for Entry { key, line, values } in entries {
+        let fault = |problem: &str| (*line, format!("{key:.100}: {problem}"));
+        let Some((_, meaning)) = KEYS.iter().find(|(known, _)| folded(known) == folded(key)) else {
+            return Err(fault(&format!("unknown key{}", suggest(key, KEYS.iter().map(|(known, _)| *known)))));
+        };
+        let truth = values.first().map_or(Some(false), |value| match value.to_lowercase().as_str() {
+            "true" | "yes" | "on" => Some(true),
+            "false" | "no" | "off" | "" => Some(false),
+            _ => None,
+        });
+        match (*meaning, values.as_slice()) {
+            ("servers", [first, others @ ..]) => {
+                is_encrypted = values.iter().any(|url| {
+                    ["tls:", "ssl:", "mqtts:"].iter().any(|scheme| url.to_lowercase().starts_with(scheme))
+                });
+                keys.extend([
+                    ("url".into(), first.as_str().into()),
+                    ("failover".into(), others.to_vec().into()),
+                ]);
+            }
+            ("servers", []) => return Err(fault("needs a URL")),
+            (_, [_, _, ..]) => return Err(fault("expected one value")),
+            ("unsupported", _) if truth != Some(false) => return Err(fault("is not supported")),
+            ("" | "unsupported", _) => {}
+            ("share", _) => {
+                share = truth
+                    .map_or(values.first().cloned(), |shares| shares.then(|| format!("afterwrite-{stream}")));
+            }
+            (name, [value]) if name.ends_with("_file") && !value.is_empty() => {
+                let path =
+                    std::path::absolute(folder.join(value)).map_err(|cause| fault(&cause.to_string()))?;
+                tls.insert(name.into(), path.display().to_string().into());
+            }
+            // Each stream has a connection of its own.
+            ("client_id", [id]) if !id.is_empty() => {
+                _ = keys.insert("client_id".into(), format!("{id}-{stream}").into())
+            }
+            (name, [value]) if !value.is_empty() => _ = keys.insert(name.into(), value.as_str().into()),
+            (name, _) => _ = (keys.shift_remove(name), tls.shift_remove(name)),
+        }
+    }
+    keys.extend(is_encrypted.then(|| ("tls".into(), tls.into())));
+    Ok(Broker { keys, share, warning: None })
+}
+
+fn parse(text: &str) -> Result<Sections, (usize, String)> {
+    let (mut parser, mut sections) = (Parser::new_from_str(text), vec![(String::new(), Vec::<Entry>::new())]);
+    let (mut depth, mut is_in_list, mut open, mut documents) = (0, false, None::<Entry>, 0);
+    loop {
+        let (event, place) = parser
+            .next_token()
+            .map_err(|error| (error.marker().line(), format!("not valid YAML: {}", error.info())))?;
+        let fault = |problem: &str| Err((place.line(), problem.to_owned()));
+        let had_key = open.is_some();
+        match (event, &mut open) {
+            (Event::StreamEnd, _) => return Ok(sections),
+            (Event::Alias(_), _) => {
+                return fault("aliases are not supported; a section inherits from `default`");
+            }
+            (Event::Scalar(text, ..), None) if depth == 0 && text.is_empty() => {}
+            (Event::Scalar(key, ..), None) if depth > 0 => {
+                open = Some(Entry { key, line: place.line(), values: Vec::new() })
+            }
+            (Event::Scalar(text, style, ..), Some(entry)) => {
+                let is_null = style == TScalarStyle::Plain && matches!(text.as_str(), "" | "~" | "null");
+                entry.values.extend((!is_null).then_some(text));
+            }
+            (Event::SequenceStart(..), Some(_)) if !is_in_list => is_in_list = true,
+            (Event::SequenceEnd, _) => is_in_list = false,
+            (Event::MappingStart(..), None) if depth == 0 && documents == 0 => (depth, documents) = (1, 1),
+            (Event::MappingStart(..), Some(Entry { key, .. })) if depth == 1 && !is_in_list => {
+                if sections.iter().any(|(name, _)| name.eq_ignore_ascii_case(key)) {
+                    return fault("this section is there twice");
+                }
+                sections.push((std::mem::take(key), Vec::new()));
+                (depth, open) = (2, None);
+            }
+            (Event::MappingEnd, _) => depth -= 1,
+            (Event::Scalar(..) | Event::SequenceStart(..) | Event::MappingStart(..), _) => {
+                return fault(
+                    "expected one document of keys and sections, each key with a value or a list of them",
+                );
+            }
+            _ => {}
+        }
+        if let Some(entry) = open.take_if(|_| had_key && !is_in_list) {
+            add(&mut sections, entry, depth)?;
+        }
+    }
+}
+
+fn add(sections: &mut Sections, entry: Entry, depth: usize) -> Result<(), (usize, String)> {
+    if depth == 1
+        && entry.values.is_empty()
+        && KEYS.iter().all(|(known, _)| folded(known) != folded(&entry.key))
+    {
+        sections.push((entry.key, Vec::new()));
+    } else if let Some((_, entries)) = if depth == 1 { sections.first_mut() } else { sections.last_mut() } {
+        if entries.iter().any(|earlier| folded(&earlier.key) == folded(&entry.key)) {
+            return Err((entry.line, format!("{:.100} is set twice", entry.key)));
+        }
+        entries.push(entry);
+    }
+    Ok(())
+}

@@ -1,0 +1,230 @@
+//! Turns statements into the tables that the file would have, and adds or removes what they name.
+//!
+//! After a change, [`Config::link`] must follow.
+
+use config::{Value, ValueKind};
+
+use super::tree::{self, Table, holds_names};
+use super::trigger::{DEFAULT_QUEUE_SIZE, SINK_KEYS};
+use super::typed::check_name;
+use super::{Config, ConfigError, Trigger, stream, trigger};
+use crate::model::path;
+use crate::setting::{FilePath, Invalid, shown, suggest};
+use crate::sql::{Attribute, CreateStream, CreateTrigger};
+
+const FORWARD_TRIGGER: &str = "org.apache.iotdb.db.engine.trigger.builtin.ForwardTrigger";
+/// Beside a script these set up the trigger, and so do those of a receiver if there is a `protocol`.
+const KEYS_BESIDE_A_SCRIPT: [&str; 15] = [
+    "sinks",
+    "sources",
+    "late",
+    "queue_number",
+    "queue_size",
+    "batch_size",
+    "batch_bytes",
+    "linger",
+    "stop_if_exception",
+    "script_timeout",
+    "script_memory",
+    "max_ahead",
+    "state.",
+    "with.",
+    "overrides.",
+];
+
+/// `queueNumber`, `QUEUE_NUMBER` and `queuenumber` are the same.
+fn folded(key: &str) -> String {
+    key.to_lowercase().replace('_', "")
+}
+
+/// Where in its statement the attribute stands that an error is about.
+pub fn place_of(invalid: &Invalid, attributes: &[Attribute]) -> Option<usize> {
+    let key = folded(&invalid.key);
+    let is_meant = |written: &str| {
+        key == written || key.starts_with(&format!("{written}[")) || written.starts_with(&format!("{key}."))
+    };
+    attributes.iter().find(|attribute| is_meant(&folded(&attribute.key))).map(|attribute| attribute.at)
+}
+
+impl Config {
+    /// Returns what the user should know.
+    pub fn create_trigger(&mut self, statement: &CreateTrigger) -> Result<Vec<String>, Invalid> {
+        let name = &statement.name;
+        check_name(name)?;
+        if self.triggers.contains_key(name) {
+            return Err(Invalid::new("", format!("there is a trigger named {name} already")));
+        }
+        let mut table = trigger_table(statement)?;
+        let mut notes = self.cap(&mut table);
+        let had_sink = self.sinks.contains_key(name);
+        let mut trigger = trigger::read(name, table, self)
+            .inspect_err(|_| self.sinks.retain(|sink, _| had_sink || sink != name))?;
+        let shown =
+            statement.attributes.iter().map(|one| (one.key.clone(), shown(&one.key, &one.value).into()));
+        trigger.attributes = Some(shown.collect());
+        notes.extend(trigger.findings.warnings.clone());
+        self.triggers.insert(name.clone(), trigger);
+        Ok(notes)
+    }
+
+    pub fn drop_trigger(&mut self, name: &str) {
+        if self.triggers.remove(name).is_some_and(|trigger| trigger.has_own_sink) {
+            self.sinks.remove(name);
+        }
+    }
+
+    /// Returns what the user should know.
+    pub fn create_stream(&mut self, statement: &CreateStream) -> Result<Vec<String>, Invalid> {
+        check_name(&statement.name)?;
+        let (mut table, options) = (Table::new(), || stream::KEYS.into_iter().skip(1));
+        for Attribute { key, value, .. } in &statement.options {
+            let wanted = if folded(key) == "source" { "datasource".into() } else { folded(key) };
+            let Some(known) = options().find(|known| folded(known) == wanted) else {
+                return Err(Invalid::new(key, format!("unknown option{}", suggest(key, options()))));
+            };
+            table.insert(known.into(), value.as_str().into());
+        }
+        stream::add(&statement.name, table, Some(&statement.fields), self)?;
+        Ok(self.streams.get(&statement.name).map(|stream| stream.warnings.clone()).unwrap_or_default())
+    }
+
+    pub fn drop_stream(&mut self, name: &str) -> Result<(), Invalid> {
+        let names_it =
+            |trigger: &Trigger| trigger.named_sources.iter().flatten().any(|source| source == name);
+        if let Some((user, _)) = self.triggers.iter().find(|(_, trigger)| names_it(trigger)) {
+            return Err(Invalid::new(
+                "",
+                format!("the trigger {user} names this stream in `sources`; drop that first"),
+            ));
+        }
+        self.streams.remove(name);
+        self.sources.remove(name);
+        Ok(())
+    }
+
+    /// The text of a file with only this trigger, less its own receiver, for [`Self::edited_trigger`].
+    pub fn trigger_alone(name: &str, file: &FilePath) -> Result<String, ConfigError> {
+        let text = file.read_text().map_err(ConfigError)?;
+        let invalid = |error: toml::de::Error| {
+            ConfigError(format!("{}: not valid TOML: {}", file.display(), error.message()))
+        };
+        let document: toml::Table = text.parse().map_err(invalid)?;
+        let section = document.iter().find(|(key, _)| key.eq_ignore_ascii_case("triggers"));
+        let table = section.and_then(|(_, all)| all.get(name)?.as_table().cloned());
+        let mut table =
+            table.ok_or_else(|| ConfigError(format!("{} has no [triggers.{name}]", file.display())))?;
+        table.retain(|key, _| !SINK_KEYS.contains(&key.to_lowercase().trim_end_matches("_file")));
+        let within = |key: &str, inner: toml::Table| toml::Table::from_iter([(key.into(), inner.into())]);
+        Ok(within("triggers", within(name, table)).to_string())
+    }
+
+    /// A trigger as the text of a file has it, for trying it out. It reads no variable and no secret's file.
+    pub fn edited_trigger(&self, name: &str, text: &str) -> Result<Trigger, ConfigError> {
+        let (mut tree, _) = tree::read("the edited table".as_ref(), text, &Default::default())?;
+        let mut config = self.clone();
+        let mut read = || {
+            let tables = tree.shift_remove("triggers").and_then(|all| all.into_table().ok());
+            let table = tables.and_then(|mut all| all.shift_remove(name)?.into_table().ok());
+            let mut table = table.ok_or_else(|| Invalid::new("", "is missing"))?;
+            // Nothing is sent, so a receiver needs no address.
+            if self.triggers.get(name).is_some_and(|trigger| trigger.has_own_sink) {
+                table.insert("endpoint".into(), "http://dry-run.invalid".into());
+            }
+            config.drop_trigger(name);
+            let trigger = trigger::read(name, table, &mut config)?;
+            config.triggers.insert(name.into(), trigger);
+            config.link()?;
+            config.triggers.remove(name).ok_or_else(|| Invalid::new("", "is missing"))
+        };
+        read().map_err(|invalid| ConfigError(invalid.under(&format!("triggers.{name}")).to_string()))
+    }
+
+    /// A statement may ask for no more than `[forward]` gives.
+    fn cap(&self, table: &mut Table) -> Vec<String> {
+        let forward = &self.general.forward;
+        let pool = match table.contains_key("endpoint") {
+            true => ("pool_size", "http_pool_max_per_route", forward.http_pool_max_per_route.0),
+            false => ("pool_size", "mqtt_pool_size", forward.mqtt_pool_size.0),
+        };
+        let queue_size =
+            forward.queue_size.map_or(DEFAULT_QUEUE_SIZE.max(2 * forward.batch_size.0), |size| size.0);
+        let caps = [
+            ("queue_number", "queue_number", forward.queue_number.0),
+            ("queue_size", "queue_size", queue_size),
+            ("batch_size", "batch_size", forward.batch_size.0),
+            ("batch_bytes", "batch_bytes", forward.batch_bytes.0 as usize),
+            pool,
+        ];
+        let capped = caps.into_iter().filter_map(|(key, setting, cap)| {
+            let value = table.get_mut(key)?;
+            value
+                .to_string()
+                .trim()
+                .parse::<bytesize::ByteSize>()
+                .ok()
+                .filter(|asked| asked.0 > cap as u64)?;
+            *value = cap.to_string().into();
+            Some(format!("{key} is capped at {cap}, which is forward.{setting}"))
+        });
+        capped.collect()
+    }
+}
+
+fn trigger_table(statement: &CreateTrigger) -> Result<Table, Invalid> {
+    let event = if statement.is_before { "before" } else { "after" };
+    let mut table = Table::from_iter([
+        ("path".into(), statement.path.to_string().into()),
+        ("event".into(), event.into()),
+    ]);
+    let script = statement.executor.as_ref().map(|(_, name)| name).filter(|name| *name != FORWARD_TRIGGER);
+    match script {
+        Some(name)
+            if !name.contains('/')
+                && ![".js", ".mjs"].iter().any(|ending| name.to_lowercase().ends_with(ending)) =>
+        {
+            let problem = "no Java runs here, and the only built-in class is ForwardTrigger; \
+                           write the trigger as a script in trigger_root_dir, and name it as in AS 'name.js' (see docs/scripts.md)";
+            return Err(Invalid::new("script", problem));
+        }
+        Some(name) => _ = table.insert("script".into(), name.as_str().into()),
+        None => {}
+    }
+    let has_receiver = statement.attributes.iter().any(|attribute| folded(&attribute.key) == "protocol");
+    for Attribute { key, value, .. } in &statement.attributes {
+        let (first, rest) =
+            key.split_once('.').map_or((key.as_str(), None), |(first, rest)| (first, Some(rest)));
+        let sought = folded(first) + if rest.is_some() { "." } else { "" };
+        let receiver = SINK_KEYS.iter().filter(|_| has_receiver || script.is_none());
+        let known = KEYS_BESIDE_A_SCRIPT.iter().chain(receiver).find(|known| folded(known) == sought);
+        let steps = match (known.map(|known| known.trim_end_matches('.')), rest) {
+            (None, _) if script.is_some() => vec!["with", key],
+            (Some("with"), Some(name)) => vec!["with", name],
+            (Some("overrides"), Some(rest)) => {
+                vec!["overrides", path::split_last(rest).0, path::split_last(rest).1]
+            }
+            (known, rest) => [known.unwrap_or(first)]
+                .into_iter()
+                .chain(rest.into_iter().flat_map(|rest| rest.splitn(3, '.')))
+                .collect(),
+        };
+        if !insert(&mut table, &mut vec!["triggers", ""], &steps, value) {
+            return Err(Invalid::new(key, "is set twice"));
+        }
+    }
+    Ok(table)
+}
+
+/// Returns whether the place was free.
+fn insert<'a>(table: &mut Table, above: &mut Vec<&'a str>, steps: &[&'a str], value: &str) -> bool {
+    let Some((step, below)) = steps.split_first() else { return false };
+    let slot =
+        table.entry(if holds_names(above) { (*step).into() } else { step.to_lowercase() }).or_default();
+    above.push(step);
+    if slot.kind == ValueKind::Nil {
+        *slot = if below.is_empty() { Value::from(value) } else { Table::new().into() };
+        if below.is_empty() {
+            return true;
+        }
+    }
+    if let ValueKind::Table(inner) = &mut slot.kind { insert(inner, above, below, value) } else { false }
+}

@@ -1,0 +1,245 @@
+//! A stream's table, which makes a source.
+
+use serde::Deserialize;
+
+use super::logic::read_within;
+use super::tree::Table;
+use super::typed::{typed, typed_part};
+use super::{Config, kuiper};
+use crate::model::Precision;
+use crate::setting::{self, Invalid};
+use crate::source::{SourceSettings, mqtt};
+use crate::sql::{self, FieldType, Fields};
+use crate::stream::{AvroSchema, Encoding, Stream, TimeFormat};
+
+/// After `fields` come the options of a statement, in the order in which they are shown.
+pub(super) const KEYS: [&str; 12] = [
+    "fields",
+    "datasource",
+    "format",
+    "key",
+    "type",
+    "conf_key",
+    "strict_validation",
+    "timestamp",
+    "timestamp_format",
+    "delimiter",
+    "schema_file",
+    "shared",
+];
+
+/// What a stream has beside its source.
+#[derive(Debug, Clone)]
+pub struct StreamInfo {
+    pub is_from_sql: bool,
+    pub options: Vec<(String, String)>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Default, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Format {
+    #[default]
+    Json,
+    Avro,
+    Delimited,
+    Binary,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    #[default]
+    Mqtt,
+}
+
+#[derive(Deserialize)]
+struct Written {
+    fields: Option<String>,
+    #[serde(deserialize_with = "setting::list")]
+    datasource: Vec<String>,
+    #[serde(default, deserialize_with = "setting::any_case")]
+    format: Format,
+    key: Option<String>,
+    #[serde(default, deserialize_with = "setting::any_case")]
+    r#type: Kind,
+    conf_key: Option<String>,
+    #[serde(default)]
+    strict_validation: bool,
+    timestamp: Option<String>,
+    timestamp_format: Option<String>,
+    delimiter: Option<String>,
+    schema_file: Option<String>,
+    /// All triggers share a stream's subscription anyway.
+    #[serde(default, rename = "shared")]
+    _shared: bool,
+}
+
+/// A statement's `fields` are parsed already. Keys that are not a stream's are its source's.
+pub(super) fn add(
+    name: &str,
+    table: Table,
+    fields: Option<&Fields>,
+    config: &mut Config,
+) -> Result<(), Invalid> {
+    if !name.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-')) {
+        return Err(Invalid::new("", "a stream's name has only letters, digits, _ and -"));
+    } else if config.sources.contains_key(name) {
+        return Err(Invalid::new("", format!("there is a source named {name} already")));
+    }
+    let options = KEYS.iter().skip(1).filter_map(|key| {
+        let listed = || Some(table.get(*key)?.clone().try_deserialize::<Vec<String>>().ok()?.join(", "));
+        let given = table.get(*key).and_then(|value| value.clone().into_string().ok()).or_else(listed);
+        Some((key.to_uppercase(), given.or((*key == "format").then(|| "JSON".into()))?))
+    });
+    let mut info =
+        StreamInfo { is_from_sql: fields.is_some(), options: options.collect(), warnings: Vec::new() };
+    let source = typed_part(table, &KEYS, |written: Written, own| {
+        let mut source = match written.r#type {
+            Kind::Mqtt => written.subscription(name, own, config, &mut info.warnings)?,
+        };
+        let stream = written.stream(name, fields, source.precision, config, &mut info.warnings)?;
+        source.stream = Some(stream.into());
+        Ok(source)
+    })?;
+    config.sources.insert(name.into(), SourceSettings::Mqtt(source.into()));
+    config.streams.insert(name.into(), info);
+    Ok(())
+}
+
+impl Written {
+    /// A stream with a `url` of its own takes nothing from Kuiper's file.
+    fn subscription(
+        &self,
+        name: &str,
+        own: Table,
+        config: &Config,
+        warnings: &mut Vec<String>,
+    ) -> Result<mqtt::Settings, Invalid> {
+        let (file, has_url) = (&config.general.mqtt_source_file, own.contains_key("url"));
+        let kuiper::Broker { mut keys, share, warning } = match &self.conf_key {
+            _ if own.contains_key("topics") => {
+                return Err(Invalid::new("topics", "a stream has its topics in `datasource`"));
+            }
+            Some(_) if has_url => return Err(Invalid::new("conf_key", "does not go with `url`")),
+            None if has_url => kuiper::Broker::default(),
+            key => kuiper::read(file, key.as_deref(), name)
+                .map_err(|problem| Invalid::new("conf_key", problem))?,
+        };
+        warnings.extend(warning);
+        let topics =
+            self.datasource.iter().map(|topic| topic.strip_prefix("topics:").unwrap_or(topic).trim());
+        let topics = topics.map(|topic| match &share {
+            Some(group) if !topic.starts_with("$share/") => format!("$share/{group}/{topic}"),
+            _ => topic.into(),
+        });
+        keys.insert("topics".into(), Vec::from_iter(topics).into());
+        keys.extend(own.clone());
+        let source = typed(keys).and_then(|source: mqtt::Settings| source.validate().map(|()| source));
+        source.map_err(|invalid| match invalid.key.split(['.', '[']).next() {
+            Some("topics") => Invalid::new("datasource", invalid.problem),
+            Some(key) if !has_url && !own.contains_key(key) => {
+                Invalid::new("conf_key", format!("{}: {invalid}", file.display()))
+            }
+            _ => invalid,
+        })
+    }
+
+    fn stream(
+        self,
+        name: &str,
+        fields: Option<&Fields>,
+        precision: Precision,
+        config: &Config,
+        warnings: &mut Vec<String>,
+    ) -> Result<Stream, Invalid> {
+        let text = self.fields.as_deref().unwrap_or_default();
+        let parsed = || sql::parse_fields(text).map_err(|error| Invalid::new("fields", error.show_in(text)));
+        let fields = fields.cloned().map_or_else(parsed, Ok)?;
+        // A stream without fields can have any.
+        let kind_of = |name: &str| match fields.find(name) {
+            _ if fields.all().is_empty() => Ok(&FieldType::String),
+            found => found
+                .map(|(_, field)| &field.kind)
+                .ok_or_else(|| format!("{name} is not a field{}", fields.suggest(name))),
+        };
+        match self.key.as_deref().map(kind_of) {
+            Some(Err(problem)) => warnings.push(format!("KEY has no effect: {problem}")),
+            Some(Ok(kind)) if !kind.is_scalar() => {
+                return Err(Invalid::new("key", "cannot be an array or a struct"));
+            }
+            _ => {}
+        }
+        match self
+            .timestamp
+            .as_deref()
+            .map(kind_of)
+            .transpose()
+            .map_err(|problem| Invalid::new("timestamp", problem))?
+        {
+            None | Some(FieldType::Datetime | FieldType::Bigint | FieldType::Float | FieldType::String) => {}
+            Some(kind) => {
+                return Err(Invalid::new(
+                    "timestamp",
+                    format!("a field of the type {} holds no time", kind.name()),
+                ));
+            }
+        }
+        let time_format = self.timestamp_format.as_deref().map(TimeFormat::new).transpose();
+        Ok(Stream {
+            name: name.into(),
+            encoding: self.encoding(&fields, config)?,
+            time_format: time_format
+                .map_err(|problem| Invalid::new("timestamp_format", problem))?
+                .unwrap_or_default(),
+            key: self.key,
+            timestamp: self.timestamp,
+            is_strict: self.strict_validation,
+            precision,
+            fields,
+        })
+    }
+
+    fn encoding(&self, fields: &Fields, config: &Config) -> Result<Encoding, Invalid> {
+        if self.delimiter.is_some() && self.format != Format::Delimited {
+            return Err(Invalid::new("delimiter", "is for the format delimited"));
+        } else if self.schema_file.is_some() && self.format != Format::Avro {
+            return Err(Invalid::new("schema_file", "is for the format avro"));
+        }
+        Ok(match (self.format, fields.all()) {
+            (Format::Json, _) => Encoding::Json,
+            (Format::Avro, all) => Encoding::Avro(match &self.schema_file {
+                Some(name) => {
+                    let schema = read_within(name, &config.general.trigger_root_dir)
+                        .and_then(|json| AvroSchema::parse(json.as_bytes()));
+                    Some(schema.map_err(|problem| Invalid::new("schema_file", problem))?)
+                }
+                None => (!all.is_empty()).then(|| AvroSchema::of_fields(fields)),
+            }),
+            (Format::Delimited, all) if all.iter().any(|field| !field.kind.is_scalar()) => {
+                return Err(Invalid::new("format", "delimited text has neither arrays nor structs"));
+            }
+            (Format::Delimited, _) => match self.delimiter.as_deref().unwrap_or(",").as_bytes() {
+                b"\\t" => Encoding::Delimited(b'\t'),
+                [byte] if !b"\"\r\n".contains(byte) => Encoding::Delimited(*byte),
+                _ => {
+                    return Err(Invalid::new(
+                        "delimiter",
+                        "expected one ASCII character, other than a quote or a line break",
+                    ));
+                }
+            },
+            (Format::Binary, all)
+                if all.len() <= 1 && all.iter().all(|field| field.kind == FieldType::Bytea) =>
+            {
+                Encoding::Binary
+            }
+            (Format::Binary, _) => {
+                return Err(Invalid::new(
+                    "format",
+                    "a binary stream has one field of the type bytea, or none",
+                ));
+            }
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Who may manage the process, and what each may do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use argon2::password_hash::phc::PasswordHash;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use super::tree::Table;
+use super::typed::typed;
+use crate::model::Pattern;
+use crate::setting::{self, Invalid, Secret, suggest};
+
+pub const TOKEN_HASH_PREFIX: &str = "sha256:";
+/// A token is not hashed slowly, so it must be too long to guess.
+const MIN_TOKEN_LEN: usize = 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Privilege {
+    CreateTrigger,
+    DropTrigger,
+    StartTrigger,
+    StopTrigger,
+    CreateStream,
+    DropStream,
+    ReadData,
+    Replay,
+    DeadLetters,
+}
+
+const PRIVILEGES: [(&str, Privilege); 9] = [
+    ("CREATE_TRIGGER", Privilege::CreateTrigger),
+    ("DROP_TRIGGER", Privilege::DropTrigger),
+    ("START_TRIGGER", Privilege::StartTrigger),
+    ("STOP_TRIGGER", Privilege::StopTrigger),
+    ("CREATE_STREAM", Privilege::CreateStream),
+    ("DROP_STREAM", Privilege::DropStream),
+    ("READ_DATA", Privilege::ReadData),
+    ("REPLAY", Privilege::Replay),
+    ("DEAD_LETTERS", Privilege::DeadLetters),
+];
+
+impl fmt::Display for Privilege {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(PRIVILEGES.iter().find(|(_, privilege)| privilege == self).map_or("", |(name, _)| name))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct User {
+    pub password_hash: Option<Secret>,
+    pub token_hash: Option<[u8; 32]>,
+    grants: Vec<(Privilege, Pattern)>,
+}
+
+impl User {
+    /// One grant must cover all of the path.
+    pub fn may(&self, privilege: Privilege, path: &Pattern) -> bool {
+        self.grants.iter().any(|(granted, on)| *granted == privilege && on.covers(path))
+    }
+
+    pub fn has_anywhere(&self, privilege: Privilege) -> bool {
+        self.grants.iter().any(|(granted, _)| *granted == privilege)
+    }
+}
+
+pub fn token_hash(token: &str) -> [u8; 32] {
+    Sha256::digest(token).into()
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    password_hash: Option<Secret>,
+    token: Option<Secret>,
+    token_hash: Option<Secret>,
+    #[serde(default)]
+    grants: BTreeMap<String, Names>,
+}
+
+#[derive(Deserialize)]
+struct Names(#[serde(deserialize_with = "setting::list")] Vec<String>);
+
+pub(super) fn read(table: Table) -> Result<User, Invalid> {
+    let Written { password_hash, token, token_hash: hashed, grants } = typed(table)?;
+    let not_made = |key| Invalid::new(key, "expected a hash as `afterwrite user` makes it");
+    let is_argon2 = |hash: PasswordHash| hash.algorithm.as_str().starts_with("argon2") && hash.hash.is_some();
+    if password_hash.as_ref().is_some_and(|hash| !PasswordHash::new(hash.expose()).is_ok_and(is_argon2)) {
+        return Err(not_made("password_hash"));
+    }
+    let token_hash = match (token, hashed) {
+        (Some(_), Some(_)) => return Err(Invalid::new("token", "give the token or its hash, not both")),
+        (Some(token), None) if token.expose().len() < MIN_TOKEN_LEN => {
+            return Err(Invalid::new("token", format!("needs at least {MIN_TOKEN_LEN} characters")));
+        }
+        (Some(token), None) => Some(token_hash(token.expose())),
+        (None, Some(hash)) => {
+            let bytes =
+                hash.expose().strip_prefix(TOKEN_HASH_PREFIX).and_then(|digits| hex::decode(digits).ok());
+            Some(bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| not_made("token_hash"))?)
+        }
+        (None, None) if password_hash.is_none() => {
+            return Err(Invalid::new(
+                "",
+                "needs password_hash, token or token_hash; `afterwrite user` makes them",
+            ));
+        }
+        (None, None) => None,
+    };
+    let mut user = User { password_hash, token_hash, grants: Vec::new() };
+    for (path, Names(names)) in grants {
+        let granted =
+            grant(&path, &names).map_err(|problem| Invalid::new(&format!("grants.{path}"), problem))?;
+        user.grants.extend(granted);
+    }
+    Ok(user)
+}
+
+fn grant(path: &str, names: &[String]) -> Result<Vec<(Privilege, Pattern)>, String> {
+    let path = path.parse::<Pattern>().map_err(|cause| cause.to_string())?;
+    let mut granted = Vec::new();
+    for name in names {
+        let named = PRIVILEGES
+            .iter()
+            .filter(|(known, _)| [known, "ALL"].iter().any(|one| one.eq_ignore_ascii_case(name)));
+        match Vec::from_iter(named.map(|(_, privilege)| *privilege)).as_slice() {
+            [] => {
+                let known = PRIVILEGES.iter().map(|(known, _)| *known).chain(["ALL"]);
+                return Err(format!("unknown privilege{}", suggest(name, known)));
+            }
+            [Privilege::DeadLetters] if !path.covers(&Pattern::everything()) => {
+                return Err("DEAD_LETTERS is granted on root, since an unreadable message has no path".into());
+            }
+            named => granted.extend(named.iter().map(|privilege| (*privilege, path.clone()))),
+        }
+    }
+    Ok(granted)
+}

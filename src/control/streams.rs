@@ -1,0 +1,170 @@
+//! The statements about streams.
+
+use std::sync::Arc;
+
+use serde_json::{Value as Json, json};
+use tracing::info;
+
+use super::definitions::stream_path;
+use super::wire::Reply;
+use super::{Caller, Control, Refusal, View};
+use crate::config::{Config, Privilege, StreamInfo, place_of};
+use crate::runtime::Intent;
+use crate::source::{SourceSettings, mqtt};
+use crate::sql::CreateStream;
+use crate::store::Record;
+use crate::stream::Stream;
+
+/// Each has a connection of its own.
+const MAX_STREAMS: usize = 500;
+/// Any of these on its path lets one see a stream.
+const SEEING: [Privilege; 3] = [Privilege::CreateStream, Privilege::DropStream, Privilege::ReadData];
+
+pub(super) struct Found<'a> {
+    pub stream: &'a Arc<Stream>,
+    source: &'a mqtt::Settings,
+    info: &'a StreamInfo,
+}
+
+/// The stream of this name, if the caller has one of the privileges on it.
+pub(super) fn find<'a>(
+    config: &'a Config,
+    caller: &Caller,
+    privileges: &[Privilege],
+    name: &str,
+) -> Result<Found<'a>, Refusal> {
+    if let Some(first) = privileges.first().filter(|_| !caller.may(privileges, &stream_path(name))) {
+        caller.require_anywhere(privileges)?;
+        caller.require(*first, [&stream_path(name)])?;
+    }
+    match (config.sources.get(name), config.streams.get(name)) {
+        (Some(SourceSettings::Mqtt(source)), Some(info)) if let Some(stream) = &source.stream => {
+            Ok(Found { stream, source, info })
+        }
+        _ => Err(Refusal::missing(
+            "stream",
+            name,
+            config.streams.keys().filter(|name| caller.may(&SEEING, &stream_path(name))),
+        )),
+    }
+}
+
+impl Control {
+    pub(super) fn create_stream(
+        &self,
+        caller: &Caller,
+        statement: &CreateStream,
+        text: &str,
+    ) -> Result<Reply, Refusal> {
+        let name = &statement.name;
+        caller.require(Privilege::CreateStream, [&stream_path(name)])?;
+        let (mut state, mut view) = (self.lock()?, View::clone(&self.view()));
+        if view.config.streams.contains_key(name) || view.has_set_aside(Record::Stream, name) {
+            let exists = format!("Stream {name} exists already.");
+            return if statement.if_not_exists {
+                Ok(Reply::saying(exists))
+            } else {
+                Err(Refusal::conflict(format!("there is a stream {name} already")))
+            };
+        } else if view.config.streams.len() >= MAX_STREAMS {
+            return Err(Refusal::conflict(format!("there are {MAX_STREAMS} streams, which is the most")));
+        }
+        let created = view.config_mut().create_stream(statement);
+        let mut warnings = created
+            .map_err(|invalid| Refusal::from(invalid.clone()).at(place_of(&invalid, &statement.options)))?;
+        self.commit(&mut state, view, &[(Record::Stream, name, Some(text))], Intent::Configure)?;
+        let metrics = self.metrics.broker_source(name);
+        if metrics.source.up.get() == 0 {
+            warnings.push(format!(
+                "it is not subscribed yet, and keeps trying: {}",
+                metrics.last_error.get().unwrap_or_default()
+            ));
+        }
+        info!(stream = name, user = caller.name(), "created");
+        Ok(Reply { warnings, ..Reply::saying(format!("Stream {name} is created.")) })
+    }
+
+    pub(super) fn drop_stream(&self, caller: &Caller, name: &str, if_exists: bool) -> Result<Reply, Refusal> {
+        caller.require(Privilege::DropStream, [&stream_path(name)])?;
+        let (mut state, mut view) = (self.lock()?, View::clone(&self.view()));
+        if view.has_set_aside(Record::Stream, name) {
+            view.remove_set_aside(Record::Stream, name);
+        } else if if_exists && !view.config.streams.contains_key(name) {
+            return Ok(Reply::saying(format!("There is no stream {name}.")));
+        } else if find(&view.config, caller, &[Privilege::DropStream], name)?.info.is_from_sql {
+            view.config_mut().drop_stream(name)?;
+        } else {
+            return Err(Refusal::conflict(format!(
+                "{name} is defined in the configuration file, and is dropped only there"
+            )));
+        }
+        let intent =
+            if view.config.sources.contains_key(name) { Intent::Configure } else { Intent::DropStream(name) };
+        self.commit(&mut state, view, &[(Record::Stream, name, None)], intent)?;
+        info!(stream = name, user = caller.name(), "dropped");
+        Ok(Reply::saying(format!("Stream {name} is dropped.")))
+    }
+
+    pub(super) fn describe_stream(&self, caller: &Caller, name: &str) -> Result<Reply, Refusal> {
+        let config = self.config();
+        let Found { stream, info, .. } = find(&config, caller, &SEEING, name)?;
+        let fields = stream.fields.all().iter().map(|field| {
+            let default =
+                field.default.as_ref().map(|value| format!(" default {}", value.text())).unwrap_or_default();
+            json!({ "kind": "field", "name": field.name, "value": format!("{}{default}", field.kind) })
+        });
+        let options = info
+            .options
+            .iter()
+            .map(|(name, value)| json!({ "kind": "option", "name": name, "value": value }));
+        Ok(Reply::table(&["kind", "name", "value"], fields.chain(options)))
+    }
+
+    pub(super) fn explain_stream(&self, caller: &Caller, name: &str) -> Result<Reply, Refusal> {
+        let config = self.config();
+        let (Found { source, info, .. }, path) = (find(&config, caller, &SEEING, name)?, stream_path(name));
+        let metrics = self.metrics.broker_source(name);
+        let fed = config
+            .triggers
+            .iter()
+            .filter(|(_, trigger)| trigger.selector.sees(name) && trigger.selector.path.overlaps(&path));
+        let connected_to = self.lock()?.runtime.connected_to(name);
+        let facts: [(&str, Json); 11] = [
+            (
+                "connection",
+                connected_to.map_or("not connected".into(), |broker| format!("connected to {broker}")).into(),
+            ),
+            ("servers", source.brokers()?.iter().map(|broker| broker.to_string()).collect()),
+            ("topics", source.topics.clone().into()),
+            ("path", path.to_string().into()),
+            ("messages_in", metrics.messages_in.get().into()),
+            ("messages_dead_lettered", metrics.dead_lettered.get().into()),
+            ("values_misfit", metrics.misfits.get().into()),
+            ("points_in", metrics.source.points_in.get().into()),
+            ("points_journalled", metrics.source.journalled.get().into()),
+            ("last_error", metrics.last_error.get().into()),
+            ("triggers", fed.map(|(name, _)| name.as_str()).collect()),
+        ];
+        let rows = facts.into_iter().map(|(name, value)| json!({ "name": name, "value": value }));
+        Ok(Reply { warnings: info.warnings.clone(), ..Reply::table(&["name", "value"], rows) })
+    }
+
+    pub(super) fn show_streams(&self, caller: &Caller) -> Result<Reply, Refusal> {
+        caller.require_anywhere(&SEEING)?;
+        let view = self.view();
+        let visible = view.config.streams.iter().filter(|(name, _)| caller.may(&SEEING, &stream_path(name)));
+        let running = visible.map(|(name, info)| {
+            let metrics = self.metrics.broker_source(name);
+            json!({
+                "name": name,
+                "state": if metrics.source.up.get() == 1 { "up" } else { "down" },
+                "defined_in": if info.is_from_sql { "sql" } else { "file" },
+                "last_error": metrics.last_error.get(),
+            })
+        });
+        let set_aside =
+            view.set_aside.iter().filter(|one| one.kind == Record::Stream && caller.may(&SEEING, &one.path));
+        let set_aside = set_aside.map(|one| json!({ "name": one.name, "state": "invalid", "defined_in": "sql", "last_error": one.problem }));
+        Ok(Reply::table(&["name", "state", "defined_in", "last_error"], running.chain(set_aside)))
+    }
+}

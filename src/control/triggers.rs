@@ -1,0 +1,207 @@
+//! The statements about triggers.
+
+use std::time::SystemTime;
+
+use anyhow::Context;
+use serde_json::{Map, Value as Json, json};
+use tracing::info;
+
+use super::wire::Reply;
+use super::{Caller, Control, Refusal, View, access};
+use crate::config::{Config, Privilege, Trigger, place_of};
+use crate::model::{Pattern, clock_at};
+use crate::runtime::Intent;
+use crate::setting::shown;
+use crate::sql::CreateTrigger;
+use crate::store::Record;
+use crate::trigger::Pause;
+
+const MAX_TRIGGERS: usize = 10_000;
+/// Any of these on its path lets one see a trigger.
+const SEEING: [Privilege; 5] = [
+    Privilege::CreateTrigger,
+    Privilege::DropTrigger,
+    Privilege::StartTrigger,
+    Privilege::StopTrigger,
+    Privilege::Replay,
+];
+const COLUMNS: [&str; 11] = [
+    "name",
+    "state",
+    "event",
+    "path",
+    "logic",
+    "sinks",
+    "defined_in",
+    "attributes",
+    "lag_seconds",
+    "lag_bytes",
+    "last_error",
+];
+
+/// The trigger of this name, if the caller has the privilege on it.
+pub(super) fn find<'a>(
+    config: &'a Config,
+    caller: &Caller,
+    privilege: Privilege,
+    name: &str,
+) -> Result<&'a Trigger, Refusal> {
+    caller.require_anywhere(&[privilege])?;
+    let visible = config.triggers.iter().filter(|(_, trigger)| caller.may(&SEEING, &trigger.selector.path));
+    let trigger = config
+        .triggers
+        .get(name)
+        .ok_or_else(|| Refusal::missing("trigger", name, visible.map(|(name, _)| name)))?;
+    caller.require_on_trigger(privilege, &trigger.selector.path).map(|()| trigger)
+}
+
+impl Control {
+    pub(super) fn create_trigger(
+        &self,
+        caller: &Caller,
+        statement: &CreateTrigger,
+        text: &str,
+    ) -> Result<Reply, Refusal> {
+        let CreateTrigger { name, path, attributes, executor, .. } = statement;
+        caller.require(Privilege::CreateTrigger, [path])?;
+        let (mut state, mut view) = (self.lock()?, View::clone(&self.view()));
+        if view.config.triggers.contains_key(name) || view.has_set_aside(Record::Trigger, name) {
+            let exists = format!("Trigger {name} exists already.");
+            return if statement.if_not_exists {
+                Ok(Reply::saying(exists))
+            } else {
+                Err(Refusal::conflict(format!("there is a trigger {name} already")))
+            };
+        } else if view.config.triggers.len() >= MAX_TRIGGERS {
+            return Err(Refusal::conflict(format!("there are {MAX_TRIGGERS} triggers, which is the most")));
+        }
+        let warnings = view.config_mut().create_trigger(statement).map_err(|invalid| {
+            let script = executor.as_ref().map(|(at, _)| *at).filter(|_| invalid.key == "script");
+            Refusal::from(invalid.clone()).at(script.or_else(|| place_of(&invalid, attributes)))
+        })?;
+        let trigger = find(&view.config, caller, Privilege::CreateTrigger, name)?;
+        caller.require(
+            Privilege::CreateTrigger,
+            trigger.reads().chain(&access::writes(trigger, &view.config)),
+        )?;
+        self.commit(&mut state, view, &[(Record::Trigger, name, Some(text))], Intent::Configure)?;
+        info!(trigger = name, user = caller.name(), "created");
+        Ok(Reply { warnings, ..Reply::saying(format!("Trigger {name} is created.")) })
+    }
+
+    pub(super) fn drop_trigger(
+        &self,
+        caller: &Caller,
+        name: &str,
+        if_exists: bool,
+        on: Option<&Pattern>,
+    ) -> Result<Reply, Refusal> {
+        caller.require_anywhere(&[Privilege::DropTrigger])?;
+        let (mut state, mut view) = (self.lock()?, View::clone(&self.view()));
+        let is_there = |trigger: &Trigger| on.is_none_or(|on| *on == trigger.selector.path);
+        if let Some(set_aside) = view.set_aside(Record::Trigger, name) {
+            caller.require_on_trigger(Privilege::DropTrigger, &set_aside.path)?;
+            view.remove_set_aside(Record::Trigger, name);
+        } else if if_exists && !view.config.triggers.get(name).is_some_and(is_there) {
+            return Ok(Reply::saying(format!("There is no trigger {name}.")));
+        } else {
+            let trigger = find(&view.config, caller, Privilege::DropTrigger, name)?;
+            if !is_there(trigger) {
+                return Err(Refusal::bad(format!("the trigger {name} is on {}", trigger.selector.path)));
+            } else if trigger.attributes.is_none() {
+                return Err(Refusal::conflict(format!(
+                    "{name} is defined in the configuration file, and is dropped only there; STOP TRIGGER works here"
+                )));
+            }
+            view.config_mut().drop_trigger(name);
+        }
+        // The file can have taken the name of one that was set aside.
+        let intent = if view.config.triggers.contains_key(name) {
+            Intent::Configure
+        } else {
+            Intent::DropTrigger(name)
+        };
+        let backlog = self.commit(&mut state, view, &[(Record::Trigger, name, None)], intent)?;
+        drop(state);
+        let discarded =
+            backlog.count().context("the trigger is dropped, but its backlog could not be counted")?;
+        self.metrics.discarded().inc_by(discarded);
+        info!(trigger = name, user = caller.name(), discarded, "dropped");
+        Ok(Reply::saying(format!("Trigger {name} is dropped. Undelivered points discarded: {discarded}.")))
+    }
+
+    pub(super) fn stop_trigger(&self, caller: &Caller, name: &str) -> Result<Reply, Refusal> {
+        self.pause(caller, Privilege::StopTrigger, name, Intent::Configure, |_| Pause::Stopped)?;
+        info!(trigger = name, user = caller.name(), "stopped by a statement");
+        Ok(Reply::saying(format!("Trigger {name} is stopped.")))
+    }
+
+    pub(super) fn start_trigger(&self, caller: &Caller, name: &str) -> Result<Reply, Refusal> {
+        let ended =
+            |pause| if pause == Pause::Stopped { Pause::EndedAt(clock_at(SystemTime::now())) } else { pause };
+        self.pause(caller, Privilege::StartTrigger, name, Intent::Start(name), ended)?;
+        info!(trigger = name, user = caller.name(), "started by a statement");
+        Ok(Reply::saying(format!("Trigger {name} is started.")))
+    }
+
+    fn pause(
+        &self,
+        caller: &Caller,
+        privilege: Privilege,
+        name: &str,
+        intent: Intent<'_>,
+        next: impl Fn(Pause) -> Pause,
+    ) -> Result<(), Refusal> {
+        let (mut state, mut view) = (self.lock()?, View::clone(&self.view()));
+        if let Some(one) = view
+            .set_aside(Record::Trigger, name)
+            .filter(|one| caller.may(&[privilege], &one.path) && !view.config.triggers.contains_key(name))
+        {
+            return Err(Refusal::conflict(format!("{one} does not fit the configuration: {}", one.problem)));
+        }
+        let pause = next(find(&view.config, caller, privilege, name)?.logic.pause);
+        view.config_mut().triggers.entry(name.into()).and_modify(|trigger| trigger.logic.pause = pause);
+        self.commit(&mut state, view, &[(Record::Pause, name, Some(&json!(pause).to_string()))], intent)
+            .map(drop)
+    }
+
+    pub(super) fn show_triggers(&self, caller: &Caller) -> Result<Reply, Refusal> {
+        caller.require_anywhere(&SEEING)?;
+        let (view, lags) = (self.view(), self.delivery.measure());
+        let visible =
+            view.config.triggers.iter().filter(|(_, trigger)| caller.may(&SEEING, &trigger.selector.path));
+        let running = visible.map(|(name, trigger)| {
+            let (lag, logic) = (lags.get(name).copied().unwrap_or_default(), &trigger.logic);
+            let state = match self.metrics.trigger_halted(name).get() {
+                0 if logic.is_stopped() => "stopped",
+                0 => "started",
+                _ => "halted",
+            };
+            let with =
+                || logic.with.iter().map(|(key, value)| (key.clone(), shown(key, value).into())).collect();
+            let attributes = trigger
+                .attributes
+                .clone()
+                .unwrap_or_else(with)
+                .into_iter()
+                .map(|(key, value)| (key, Json::from(value)));
+            json!({
+                "name": name,
+                "state": state,
+                "event": if trigger.is_before { "BEFORE INSERT" } else { "AFTER INSERT" },
+                "path": trigger.selector.path,
+                "logic": logic.summary(),
+                "sinks": trigger.sinks,
+                "defined_in": if trigger.attributes.is_some() { "sql" } else { "file" },
+                "attributes": Map::from_iter(attributes),
+                "lag_seconds": lag.age.as_millis() as f64 / 1000.0,
+                "lag_bytes": lag.bytes,
+                "last_error": self.metrics.last_error_of(name).get(),
+            })
+        });
+        let set_aside =
+            view.set_aside.iter().filter(|one| one.kind == Record::Trigger && caller.may(&SEEING, &one.path));
+        let set_aside = set_aside.map(|one| json!({ "name": one.name, "state": "invalid", "path": one.path, "defined_in": "sql", "last_error": one.problem }));
+        Ok(Reply::table(&COLUMNS, running.chain(set_aside)))
+    }
+}

@@ -1,0 +1,109 @@
+//! Keeps the series, from the first time that one is asked for until it is forgotten.
+//!
+//! Each series is its own collector with constant labels. It therefore exists at zero from the
+//! start, and names such as `("ab", "c")` and `("a", "bc")` cannot share a series, as they would in
+//! the library's vectors.
+
+#![expect(clippy::expect_used, reason = "only a malformed name fails, and the names are constants")]
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{IntCounter, IntGauge, Opts, Registry, TextEncoder};
+
+use super::LastError;
+
+pub(super) const NAMESPACE: &str = "afterwrite";
+
+pub type Labels = BTreeMap<&'static str, String>;
+
+struct Series {
+    value: Box<dyn Any + Send>,
+    /// The registry needs one to unregister it by.
+    collector: Option<Box<dyn Collector>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Metrics {
+    registry: Registry,
+    series: Arc<Mutex<BTreeMap<(Labels, String), Series>>>,
+}
+
+impl Metrics {
+    /// The Prometheus text format.
+    pub fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    pub fn forget(&self, is_gone: impl Fn(&Labels) -> bool) {
+        let mut series = self.series.lock();
+        for collector in
+            series.extract_if(.., |(labels, _), _| is_gone(labels)).filter_map(|(_, one)| one.collector)
+        {
+            let _was_there = self.registry.unregister(collector);
+        }
+    }
+
+    pub(super) fn add(&self, collector: impl Collector + 'static) {
+        let _already_there = self.registry.register(Box::new(collector));
+    }
+
+    pub(super) fn labelled(&self, labels: &[(&'static str, &str)]) -> Labelled<'_> {
+        Labelled {
+            all: self,
+            labels: labels.iter().map(|(label, value)| (*label, (*value).into())).collect(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Labelled<'a> {
+    all: &'a Metrics,
+    labels: Labels,
+}
+
+impl Labelled<'_> {
+    pub fn reason(&self, reason: &str) -> Self {
+        let mut labelled = self.clone();
+        labelled.labels.insert("reason", reason.into());
+        labelled
+    }
+
+    pub fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.register(self.opts(name, help), IntCounter::with_opts)
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> IntGauge {
+        self.register(self.opts(name, help), IntGauge::with_opts)
+    }
+
+    pub fn last_error(&self) -> LastError {
+        self.known(String::new(), || Series { value: Box::new(LastError::default()), collector: None })
+    }
+
+    pub fn opts(&self, name: &str, help: &str) -> Opts {
+        let opts = Opts::new(name, help).namespace(NAMESPACE);
+        self.labels.iter().fold(opts, |opts, (label, value)| opts.const_label(*label, value))
+    }
+
+    pub fn register<M: Collector + Clone + 'static>(
+        &self,
+        opts: Opts,
+        make: impl FnOnce(Opts) -> prometheus::Result<M>,
+    ) -> M {
+        self.known(opts.name.clone(), || {
+            let metric = make(opts).expect("a well-formed metric name");
+            self.all.add(metric.clone());
+            Series { value: Box::new(metric.clone()), collector: Some(Box::new(metric)) }
+        })
+    }
+
+    fn known<T: Clone + 'static>(&self, name: String, make: impl FnOnce() -> Series) -> T {
+        let mut series = self.all.series.lock();
+        let value = &series.entry((self.labels.clone(), name)).or_insert_with(make).value;
+        value.downcast_ref().cloned().expect("a name has one kind of metric")
+    }
+}

@@ -1,0 +1,96 @@
+//! The files that a configuration names.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+thread_local! {
+    /// serde passes no context to a value, so the folder of the file being read waits here.
+    static BASE: RefCell<PathBuf> = RefCell::default();
+    static READ: RefCell<ReadFiles> = RefCell::default();
+}
+
+/// A path that, if written relative, starts at the configuration file.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct FilePath(PathBuf);
+
+impl FilePath {
+    /// Applies to the paths that this thread reads from now on.
+    pub fn start_at(folder: &Path) {
+        BASE.set(folder.into());
+    }
+
+    pub fn beside_the_file(path: &str) -> Self {
+        Self(BASE.with_borrow(|base| base.join(path)))
+    }
+
+    /// The file's text, less any byte order mark.
+    pub fn read_text(&self) -> Result<String, String> {
+        ReadFiles::note(self);
+        let text = std::fs::read_to_string(&self.0)
+            .map_err(|cause| format!("cannot read {}: {cause}", self.display()))?;
+        Ok(text.trim_start_matches('\u{feff}').into())
+    }
+}
+
+impl TryFrom<String> for FilePath {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.is_empty() {
+            return Err("the path is empty");
+        }
+        Ok(Self::beside_the_file(&text))
+    }
+}
+
+impl From<PathBuf> for FilePath {
+    fn from(path: PathBuf) -> Self {
+        Self(path)
+    }
+}
+
+impl Deref for FilePath {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}
+
+/// Device, inode, size and time of the last change, at the end of any links.
+type Stamp = Option<(u64, u64, u64, i64, i64)>;
+
+/// Files as they were just before they were read. One that was missing counts too.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ReadFiles(BTreeMap<PathBuf, Stamp>);
+
+impl ReadFiles {
+    pub fn note(path: &Path) {
+        READ.with_borrow_mut(|read| _ = read.0.entry(path.into()).or_insert_with(|| stamp(path)));
+    }
+
+    /// Those that this thread has read since it last asked.
+    pub fn take() -> Self {
+        READ.take()
+    }
+
+    /// A file that is known keeps its stamp, so that no change is overlooked.
+    pub fn add(&mut self, others: Self) {
+        others.0.into_iter().for_each(|(path, stamp)| _ = self.0.entry(path).or_insert(stamp));
+    }
+
+    pub fn as_they_are_now(&self) -> Self {
+        Self(self.0.keys().map(|path| (path.clone(), stamp(path))).collect())
+    }
+}
+
+fn stamp(path: &Path) -> Stamp {
+    let file = path.metadata().ok().filter(|file| file.is_file())?;
+    Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+}

@@ -1,0 +1,74 @@
+//! The sinks of one configuration, and the pools that they share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::alertmanager::AlertmanagerSink;
+use super::{Sink, SinkKind, SinkSettings, http, iotdb, mqtt, stdout};
+use crate::setting::Invalid;
+
+#[derive(Debug, Clone, Copy)]
+pub struct PoolSizes {
+    pub http: usize,
+    pub http_per_route: usize,
+    pub mqtt: usize,
+}
+
+pub struct Sinks {
+    pub by_name: BTreeMap<String, Arc<dyn Sink>>,
+    http: http::Pool,
+    mqtt: mqtt::Pools,
+    alertmanagers: BTreeMap<String, Arc<AlertmanagerSink>>,
+}
+
+impl Sinks {
+    /// Connects to nothing. What fits of the `former` sinks' connections and alerts is taken over.
+    pub fn new(
+        settings: &BTreeMap<String, SinkSettings>,
+        sizes: PoolSizes,
+        former: Option<&Self>,
+    ) -> Result<Self, Invalid> {
+        let mut sinks = Self {
+            by_name: BTreeMap::new(),
+            http: http::Pool::new(sizes.http, sizes.http_per_route, former.map(|former| &former.http)),
+            mqtt: mqtt::Pools::new(sizes.mqtt, former.map(|former| &former.mqtt)),
+            alertmanagers: BTreeMap::new(),
+        };
+        settings
+            .values()
+            .flat_map(SinkSettings::http_servers)
+            .for_each(|server| sinks.http.expect_sink(server));
+        for (name, sink) in settings {
+            let sink =
+                sinks.make(name, sink, former).map_err(|invalid| invalid.under(&format!("sinks.{name}")))?;
+            sinks.by_name.insert(name.clone(), sink);
+        }
+        Ok(sinks)
+    }
+
+    /// Lets go of the former connections that no sink took over.
+    pub fn take_over(&mut self) {
+        self.http.take_over();
+        self.mqtt.take_over();
+    }
+
+    fn make(
+        &mut self,
+        name: &str,
+        sink: &SinkSettings,
+        former: Option<&Self>,
+    ) -> Result<Arc<dyn Sink>, Invalid> {
+        Ok(match &sink.kind {
+            SinkKind::Http(sink) => Arc::new(http::HttpSink(http::Client::new(sink, &mut self.http)?)),
+            SinkKind::Mqtt(sink) => Arc::new(mqtt::MqttSink::new(sink, &mut self.mqtt)?),
+            SinkKind::Stdout => Arc::new(stdout::StdoutSink),
+            SinkKind::Iotdb(sink) => Arc::new(iotdb::IotdbSink(http::Client::new(sink, &mut self.http)?)),
+            SinkKind::Alertmanager(settings) => {
+                let former = former.and_then(|former| former.alertmanagers.get(name));
+                let sink = AlertmanagerSink::new(settings, &mut self.http, former)?;
+                self.alertmanagers.insert(name.into(), sink.clone());
+                sink
+            }
+        })
+    }
+}

@@ -1,0 +1,269 @@
+//! The grammar of statements.
+
+use super::lexer::{Dialect, Kind, Token};
+use super::parser::{Parsed, Parser};
+use super::{Expression, Fields, SqlError};
+use crate::model::{Pattern, path};
+use crate::setting::suggest;
+
+const MAX_COLUMNS: usize = 1000;
+const VERBS: [&str; 9] = ["CREATE", "DROP", "START", "STOP", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "SELECT"];
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Statement {
+    CreateTrigger(CreateTrigger),
+    /// `on` is Cassandra's table.
+    DropTrigger {
+        name: String,
+        if_exists: bool,
+        on: Option<Pattern>,
+    },
+    StartTrigger(String),
+    StopTrigger(String),
+    ShowTriggers,
+    CreateStream(CreateStream),
+    DropStream {
+        name: String,
+        if_exists: bool,
+    },
+    DescribeStream(String),
+    ExplainStream(String),
+    ShowStreams,
+    Select(Select),
+}
+
+/// One entry of a `WITH` list.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Attribute {
+    pub at: usize,
+    pub key: String,
+    pub value: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct CreateTrigger {
+    pub name: String,
+    pub if_not_exists: bool,
+    pub is_before: bool,
+    pub path: Pattern,
+    /// A Java class or a script, with its place.
+    pub executor: Option<(usize, String)>,
+    pub attributes: Vec<Attribute>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct CreateStream {
+    pub name: String,
+    pub if_not_exists: bool,
+    pub fields: Fields,
+    pub options: Vec<Attribute>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Select {
+    /// Each with its heading. None stands for `*`.
+    pub columns: Vec<(String, Expression)>,
+    pub from: Watched,
+    pub filter: Option<Expression>,
+    pub limit: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Watched {
+    Stream { name: String, alias: Option<String> },
+    Path(Pattern),
+}
+
+pub fn parse_statement(text: &str) -> Parsed<Statement> {
+    Parser::whole(text, Dialect::Statement, "the end of the statement", |parser| {
+        let statement = parser.statement(text)?;
+        parser.takes(";");
+        Ok(statement)
+    })
+}
+
+impl Parser<'_> {
+    fn statement(&mut self, text: &str) -> Parsed<Statement> {
+        let at = self.at();
+        let verb = self.next("a statement, such as SHOW TRIGGERS", |kind| match kind {
+            Kind::Word(word) => Some(word.to_ascii_uppercase()),
+            _ => None,
+        })?;
+        Ok(match verb.as_str() {
+            "CREATE" if self.takes("STREAM") => Statement::CreateStream(self.create_stream()?),
+            "CREATE" => Statement::CreateTrigger(self.create_trigger()?),
+            "DROP" if self.takes("STREAM") => {
+                Statement::DropStream { if_exists: self.condition(&[])?, name: self.name()? }
+            }
+            "DROP" if self.takes("TRIGGER") => Statement::DropTrigger {
+                if_exists: self.condition(&[])?,
+                name: self.name()?,
+                on: self.takes("ON").then(|| self.table()).transpose()?,
+            },
+            "DROP" => return Err(self.expected("TRIGGER or STREAM")),
+            "START" => Statement::StartTrigger(self.named("TRIGGER")?),
+            "STOP" => Statement::StopTrigger(self.named("TRIGGER")?),
+            "SHOW" if self.takes("TRIGGERS") => Statement::ShowTriggers,
+            "SHOW" if self.takes("STREAMS") => Statement::ShowStreams,
+            "SHOW" => return Err(self.expected("TRIGGERS or STREAMS")),
+            "DESC" | "DESCRIBE" => Statement::DescribeStream(self.named("STREAM")?),
+            "EXPLAIN" => Statement::ExplainStream(self.named("STREAM")?),
+            "SELECT" => Statement::Select(self.select(text)?),
+            _ => {
+                return Err(SqlError::new(
+                    at,
+                    format!("unknown statement{}", suggest(&verb, VERBS.into_iter())),
+                ));
+            }
+        })
+    }
+
+    fn named(&mut self, kind: &str) -> Parsed<String> {
+        self.require(kind).and_then(|()| self.name())
+    }
+
+    /// Whether `IF`, these words and `EXISTS` come.
+    fn condition(&mut self, between: &[&str]) -> Parsed<bool> {
+        let is_there = self.takes("IF");
+        between.iter().chain(&["EXISTS"]).filter(|_| is_there).try_for_each(|word| self.require(word))?;
+        Ok(is_there)
+    }
+
+    fn create_trigger(&mut self) -> Parsed<CreateTrigger> {
+        let _makes_no_difference = self.takes("STATELESS") || self.takes("STATEFUL");
+        if !self.takes("TRIGGER") {
+            return Err(self.expected("TRIGGER or STREAM"));
+        }
+        let (if_not_exists, name) = (self.condition(&["NOT"])?, self.name()?);
+        let (is_before, path, keyword) = match self.takes_one_of(&[("BEFORE", true), ("AFTER", false)]) {
+            Some(is_before) => {
+                ["INSERT", "ON"].into_iter().try_for_each(|word| self.require(word))?;
+                (is_before, self.path()?, "AS")
+            }
+            None if self.takes("ON") => (false, self.table()?, "USING"),
+            None => return Err(self.expected(
+                "AFTER INSERT ON; a name with other characters than letters, digits and _ takes backquotes",
+            )),
+        };
+        let executor = self
+            .takes(keyword)
+            .then(|| Ok((self.at(), self.text("a script's name in quotes")?)))
+            .transpose()?;
+        if self.takes("USING") {
+            return Err(
+                self.expected("WITH; there is no jar to fetch, since scripts lie in trigger_root_dir")
+            );
+        }
+        let attributes = if self.takes("WITH") { self.attributes()? } else { Vec::new() };
+        Ok(CreateTrigger { name, if_not_exists, is_before, path, executor, attributes })
+    }
+
+    fn path(&mut self) -> Parsed<Pattern> {
+        let at = self.at();
+        let text = self.next("a path that starts with root", |kind| {
+            if let Kind::Path(text) = kind { Some(text) } else { None }
+        })?;
+        text.parse()
+            .map_err(|cause: path::PathError| SqlError::new(at, format!("{:.300}", cause.to_string())))
+    }
+
+    /// Cassandra's `keyspace.table`.
+    fn table(&mut self) -> Parsed<Pattern> {
+        let error = self.expected("keyspace.table, or AFTER INSERT before ON");
+        let names = self.separated(".", Self::name).unwrap_or_default();
+        let [keyspace, table] = names.as_slice() else { return Err(error) };
+        format!("root.{}.{}", path::quote(keyspace), path::quote(table)).parse().map_err(|_| error)
+    }
+
+    /// Commas are optional, as in Kuiper.
+    fn attributes(&mut self) -> Parsed<Vec<Attribute>> {
+        self.require("(")?;
+        let mut attributes = Vec::new();
+        while !self.takes(")") {
+            let at = self.at();
+            let key = self.next("a key or `)`", |kind| match kind {
+                Kind::Word(word) => Some(word.into()),
+                Kind::Text(key) | Kind::Backquoted(key) => Some(key),
+                _ => None,
+            })?;
+            self.require("=")?;
+            let value = self.next("a value in quotes", |kind| match kind {
+                Kind::Text(text) => Some(text),
+                Kind::Number(digits) => Some(digits.into()),
+                Kind::Word(word) if kind.is("true") || kind.is("false") => Some(word.to_ascii_lowercase()),
+                _ => None,
+            })?;
+            attributes.push(Attribute { at, key, value });
+            self.takes(",");
+        }
+        Ok(attributes)
+    }
+
+    fn create_stream(&mut self) -> Parsed<CreateStream> {
+        let (if_not_exists, name) = (self.condition(&["NOT"])?, self.name()?);
+        let body = |parser: &mut Parser<'_>| {
+            let fields = parser.bracketed_fields()?;
+            parser.require("WITH")?;
+            Ok((fields, parser.attributes()?))
+        };
+        // Kuiper's command line has the rest in the shell's quotes.
+        let (fields, options) = match self.tokens.next_if(|token| matches!(token.kind, Kind::Text(_))) {
+            Some(Token { at, kind: Kind::Text(quoted) }) => {
+                let moved = |inside: usize| inside + at + 1;
+                let parsed = Parser::whole(&quoted, Dialect::Stream, "the closing quote", body);
+                let (fields, options) = parsed.map_err(|error| SqlError { at: moved(error.at), ..error })?;
+                (
+                    fields,
+                    options.into_iter().map(|option| Attribute { at: moved(option.at), ..option }).collect(),
+                )
+            }
+            _ => body(self)?,
+        };
+        Ok(CreateStream { name, if_not_exists, fields, options })
+    }
+
+    fn select(&mut self, text: &str) -> Parsed<Select> {
+        let mut columns = Vec::new();
+        if !self.takes("*") {
+            while columns.is_empty() || self.takes(",") {
+                let (start, expression) = (self.at(), self.expression()?);
+                let written = text.get(start..self.at()).unwrap_or_default().trim().to_owned();
+                let heading = if self.takes("AS") { self.name()? } else { written };
+                if columns.len() == MAX_COLUMNS {
+                    return Err(SqlError::new(start, format!("a query has at most {MAX_COLUMNS} columns")));
+                } else if columns.iter().any(|(earlier, _)| *earlier == heading) {
+                    return Err(SqlError::new(
+                        start,
+                        "an earlier column has this name; give it another with AS",
+                    ));
+                }
+                columns.push((heading, expression));
+            }
+        }
+        self.require("FROM")?;
+        let from = match self.tokens.peek().map(|token| &token.kind) {
+            Some(Kind::Path(_)) => Watched::Path(self.path()?),
+            _ => Watched::Stream {
+                name: self.name()?,
+                alias: self.takes("AS").then(|| self.name()).transpose()?,
+            },
+        };
+        let filter = self.takes("WHERE").then(|| self.expression()).transpose()?;
+        let at = self.at();
+        if ["GROUP", "ORDER", "JOIN", "HAVING"].into_iter().any(|word| self.takes(word)) {
+            return Err(SqlError::new(
+                at,
+                "a query only filters rows as they come; a trigger's `window` aggregates",
+            ));
+        }
+        let limit = self.takes("LIMIT").then(|| self.whole_number()).transpose()?;
+        Ok(Select { columns, from, filter, limit })
+    }
+
+    pub(super) fn whole_number(&mut self) -> Parsed<u64> {
+        self.next(
+            "a whole number",
+            |kind| if let Kind::Number(digits) = kind { digits.parse().ok() } else { None },
+        )
+    }
+}

@@ -1,0 +1,50 @@
+//! What was decided while running, by name.
+
+use std::collections::BTreeMap;
+
+use redb::{ReadableTable, TableDefinition};
+
+use super::Store;
+
+/// From kind and name to a text.
+const RECORDS: TableDefinition<(u8, &str), &str> = TableDefinition::new("records");
+
+/// The discriminants are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Record {
+    /// The `CREATE STREAM` statement, as it was typed.
+    Stream = 1,
+    /// The `CREATE TRIGGER` statement, as it was typed.
+    Trigger = 2,
+    /// A trigger's last STOP or START, as JSON.
+    Pause = 3,
+    /// The paths that are journalled for a source, each with the time since when, as JSON.
+    Journalled = 4,
+}
+
+impl Store {
+    pub fn records(&self, kind: Record) -> anyhow::Result<BTreeMap<String, String>> {
+        self.write(|transaction| {
+            let table = transaction.open_table(RECORDS)?;
+            let rows = table.range((kind as u8, "")..(kind as u8 + 1, ""))?;
+            rows.map(|row| Ok(row.map(|(key, text)| (key.value().1.into(), text.value().into()))?)).collect()
+        })
+    }
+
+    /// Saves or, for `None`, forgets each, all in one transaction.
+    pub fn save_records(&self, changes: &[(Record, &str, Option<&str>)]) -> anyhow::Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        self.write(|transaction| {
+            let mut table = transaction.open_table(RECORDS)?;
+            for &(kind, name, text) in changes {
+                match text {
+                    Some(text) => table.insert((kind as u8, name), text)?,
+                    None => table.remove((kind as u8, name))?,
+                };
+            }
+            Ok(())
+        })
+    }
+}

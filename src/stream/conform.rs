@@ -1,0 +1,211 @@
+//! Fits what a payload holds to the declared fields.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::datum::Members;
+use super::{Budget, Datum, Misfits, Stream};
+use crate::model::{DataType, Value};
+use crate::sql::{FieldType, Fields};
+
+/// Whole numbers up to this are exact as floats.
+const MAX_EXACT: f64 = (1u64 << 53) as f64;
+
+pub(super) struct Conformer<'a> {
+    stream: &'a Stream,
+    budget: Budget,
+    /// The way to the value at hand.
+    place: Vec<Cow<'a, str>>,
+    pub misfits: Misfits,
+}
+
+impl<'a> Conformer<'a> {
+    pub fn new(stream: &'a Stream) -> Self {
+        Self { stream, budget: Budget::new(), place: Vec::new(), misfits: Misfits::default() }
+    }
+
+    pub fn row(&mut self, row: Datum<'a>) -> Result<Datum<'a>, String> {
+        match row {
+            Datum::Struct(_) if self.stream.fields.all().is_empty() => self.untyped(row),
+            Datum::Struct(members) => self.members(members, &self.stream.fields),
+            other => Err(format!("expected an object, not {}", describe(&other))),
+        }
+    }
+
+    fn at(&self, problem: &str) -> String {
+        format!("field {:.200}: {problem}", self.place.join("."))
+    }
+
+    fn within<T>(&mut self, step: Cow<'a, str>, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.place.push(step);
+        let result = work(self);
+        self.place.pop();
+        result
+    }
+
+    fn untyped(&mut self, datum: Datum<'a>) -> Result<Datum<'a>, String> {
+        Ok(match datum {
+            Datum::Number(digits) => Datum::Scalar(
+                Value::from_json(digits.into())
+                    .ok_or_else(|| self.at("the number is too large for a FLOAT"))?,
+            ),
+            Datum::Cell(text) => Datum::Scalar(Value::Text(text.into())),
+            Datum::Instant(nanos) => Datum::Scalar(Value::Timestamp(self.stream.precision.of_nanos(nanos))),
+            Datum::List(items) => {
+                Datum::List(items.into_iter().map(|item| self.untyped(item)).collect::<Result<_, _>>()?)
+            }
+            Datum::Struct(members) => {
+                // Of a repeated key, the last counts.
+                let mut seen = foldhash::HashSet::default();
+                let last = members.into_iter().rev().filter(|(name, _)| seen.insert(name.clone()));
+                let members = last.map(|(name, member)| {
+                    Ok((name.clone(), self.within(name, |this| this.untyped(member))?))
+                });
+                let mut members = members.collect::<Result<Vec<_>, String>>()?;
+                members.reverse();
+                Datum::Struct(members)
+            }
+            other => other,
+        })
+    }
+
+    fn members(&mut self, sent: Members<'a>, fields: &'a Fields) -> Result<Datum<'a>, String> {
+        self.budget.spend(fields.all().len())?;
+        let mut slots = vec![(false, None); fields.all().len()];
+        for (name, member) in sent {
+            let Some((number, field)) = fields.find(&name) else { continue };
+            let is_exact = field.name == name;
+            let is_blank = matches!(&member, Datum::Cell(text) if text.trim().is_empty() && field.kind != FieldType::String);
+            if let Some(slot) =
+                slots.get_mut(number).filter(|(was_exact, _)| !is_blank && (is_exact || !was_exact))
+            {
+                *slot = (is_exact, Some(member));
+            }
+        }
+        let members = fields.all().iter().zip(slots).map(|(field, (_, sent))| {
+            let fitted = self.within(field.name.as_str().into(), |this| {
+                match sent.or_else(|| Some(Datum::Scalar(field.default.as_ref()?.borrowed()))) {
+                    Some(sent) => this.fit(sent, &field.kind),
+                    None if this.stream.is_strict => Err(this.at("is missing")),
+                    None => Ok(None),
+                }
+            });
+            Ok((field.name.as_str().into(), fitted?.unwrap_or(Datum::Missing(&field.kind))))
+        });
+        members.collect::<Result<_, String>>().map(Datum::Struct)
+    }
+
+    /// `None` for what lenient validation leaves out.
+    fn fit(&mut self, datum: Datum<'a>, kind: &'a FieldType) -> Result<Option<Datum<'a>>, String> {
+        let sent = describe(&datum);
+        let fitted = match (datum, kind) {
+            (Datum::Null, FieldType::Array(_) | FieldType::Struct(_)) => Some(Datum::Null),
+            (Datum::Null, _) => (!self.stream.is_strict).then_some(Datum::Null),
+            (Datum::Struct(members), FieldType::Struct(fields)) => Some(self.members(members, fields)?),
+            (Datum::List(items), FieldType::Array(kind)) => {
+                let items = items.into_iter().enumerate().map(|(number, item)| {
+                    Ok(self
+                        .within(number.to_string().into(), |this| this.fit(item, kind))?
+                        .unwrap_or(Datum::Null))
+                });
+                Some(Datum::List(items.collect::<Result<_, String>>()?))
+            }
+            (datum, _) => self.stream.scalar(datum, kind).map(Datum::Scalar),
+        };
+        if fitted.is_none() {
+            let problem = || self.at(&format!("{sent} that does not fit the type {}", kind.name()));
+            if self.stream.is_strict {
+                return Err(problem());
+            } else if self.misfits.first.is_none() {
+                self.misfits.first = Some(problem());
+            }
+            self.misfits.count += 1;
+        }
+        Ok(fitted)
+    }
+}
+
+impl Stream {
+    /// Strict validation takes a value of the type's own kind. Lenient also takes what converts without loss.
+    pub(super) fn scalar<'a>(&self, datum: Datum<'a>, kind: &FieldType) -> Option<Value<'a>> {
+        let (text, is_number, may_convert): (Cow<'a, str>, _, _) = match (datum, kind) {
+            (Datum::Scalar(value @ Value::Timestamp(_)), FieldType::Datetime)
+            | (Datum::Scalar(value @ Value::Blob(_)), FieldType::Bytea)
+            | (Datum::Scalar(value @ Value::Double(_)), FieldType::Float)
+            | (Datum::Scalar(value @ Value::Boolean(_)), FieldType::Boolean) => return Some(value),
+            (Datum::Scalar(Value::Boolean(truth)), _) => {
+                return match kind {
+                    _ if self.is_strict => None,
+                    FieldType::Bigint => Some(Value::Int64(truth.into())),
+                    FieldType::Float => Some(Value::Double(truth.into())),
+                    FieldType::String => Some(Value::Text(truth.to_string().into())),
+                    _ => None,
+                };
+            }
+            (Datum::Instant(nanos), _) => {
+                return self.scalar(Datum::Scalar(Value::Timestamp(self.precision.of_nanos(nanos))), kind);
+            }
+            (Datum::Scalar(Value::Blob(_)), _) => return None,
+            (Datum::Scalar(Value::Text(text)), _) => (text, false, !self.is_strict),
+            (Datum::Scalar(number), _) => (number.text().into_owned().into(), true, !self.is_strict),
+            (Datum::Number(digits), _) => (digits.into(), true, !self.is_strict),
+            (Datum::Cell(text), _) => (text.into(), false, true),
+            _ => return None,
+        };
+        let real = || text.trim().parse::<f64>().ok().filter(|_| is_number || may_convert);
+        match kind {
+            FieldType::String => Some(Value::Text(text)),
+            FieldType::Bigint => {
+                let whole =
+                    || real().filter(|real| !self.is_strict && real.fract() == 0.0 && real.abs() < MAX_EXACT);
+                let exact = text.trim().parse().ok().filter(|_| is_number || may_convert);
+                exact.or_else(|| whole().map(|real| real as i64)).map(Value::Int64)
+            }
+            FieldType::Float => {
+                real().and(Value::parse(text.trim().into(), DataType::Double)).map(|value| value.owned())
+            }
+            FieldType::Boolean if is_number => real().map(|number| Value::Boolean(number != 0.0)),
+            FieldType::Boolean => match text.trim().to_ascii_lowercase().as_str() {
+                "1" | "t" | "true" => Some(Value::Boolean(true)),
+                "0" | "f" | "false" => Some(Value::Boolean(false)),
+                _ => None,
+            },
+            FieldType::Datetime => {
+                let written = || {
+                    self.time_format
+                        .read(text.trim())
+                        .map(|time| self.precision.of_nanos(time.as_nanosecond()))
+                };
+                let counted = || {
+                    let cut = || real().filter(|real| real.abs() < MAX_EXACT).map(|real| real as i64);
+                    text.trim().parse().ok().filter(|_| is_number || may_convert).or_else(cut)
+                };
+                if is_number {
+                    counted()
+                } else {
+                    written().or_else(|| counted().filter(|_| !self.time_format.is_set()))
+                }
+                .map(Value::Timestamp)
+            }
+            FieldType::Bytea if !is_number => {
+                Some(Value::Blob(STANDARD.decode(&*text).unwrap_or_else(|_| text.as_bytes().into()).into()))
+            }
+            FieldType::Bytea | FieldType::Array(_) | FieldType::Struct(_) => None,
+        }
+    }
+}
+
+fn describe(datum: &Datum<'_>) -> &'static str {
+    match datum {
+        Datum::Null | Datum::Missing(_) => "a null",
+        Datum::List(_) => "a list",
+        Datum::Struct(_) => "an object",
+        Datum::Cell(_) | Datum::Scalar(Value::Text(_)) => "a text",
+        Datum::Scalar(Value::Boolean(_)) => "a truth value",
+        Datum::Scalar(Value::Blob(_)) => "a string of bytes",
+        Datum::Instant(_) => "a time",
+        Datum::Number(_) | Datum::Scalar(_) => "a number",
+    }
+}

@@ -1,0 +1,100 @@
+//! A row, or a part of one.
+
+use std::borrow::Cow;
+
+use crate::model::{Value, put_text, put_value};
+use crate::sql::FieldType;
+
+pub(super) type Members<'a> = Vec<(Cow<'a, str>, Datum<'a>)>;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Datum<'a> {
+    Null,
+    Scalar(Value<'a>),
+    List(Vec<Datum<'a>>),
+    Struct(Members<'a>),
+    /// A JSON number's own digits, until it has a type.
+    Number(&'a str),
+    /// A delimited payload's text, until it has a type.
+    Cell(String),
+    /// Nanoseconds since the epoch, until they are in the stream's unit.
+    Instant(i128),
+    /// A declared field that was not sent.
+    Missing(&'a FieldType),
+}
+
+impl<'a> Datum<'a> {
+    /// A struct's member, in another letter case if need be, or a list's item, counted from the end if negative.
+    pub fn get(&self, step: &str) -> Option<&Self> {
+        match self {
+            Self::Struct(members) => members.get(position(members, step)?).map(|(_, member)| member),
+            Self::List(items) => {
+                let number: isize = step.parse().ok()?;
+                items.get(if number < 0 { items.len().checked_add_signed(number)? } else { number as usize })
+            }
+            _ => None,
+        }
+    }
+
+    /// As a query sees it: what is missing is filled in, and a list or struct is its JSON.
+    pub fn shown(&self) -> Option<Value<'_>> {
+        Some(match self {
+            Self::Scalar(value) => value.borrowed(),
+            Self::Missing(FieldType::Bigint) => Value::Int64(0),
+            Self::Missing(FieldType::Float) => Value::Double(0.0),
+            Self::Missing(FieldType::String) => Value::Text("".into()),
+            Self::Missing(FieldType::Boolean) => Value::Boolean(false),
+            Self::Missing(FieldType::Array(_)) => Value::Text("[]".into()),
+            Self::List(_) | Self::Struct(_) => Value::Text(self.json(true).into()),
+            Self::Null | Self::Missing(_) | Self::Number(_) | Self::Cell(_) | Self::Instant(_) => {
+                return None;
+            }
+        })
+    }
+
+    /// Without `fills`, missing members are left out.
+    pub fn json(&self, fills: bool) -> String {
+        let mut out = Vec::new();
+        self.put(fills, &mut out);
+        String::from_utf8_lossy(&out).into()
+    }
+
+    fn put(&self, fills: bool, out: &mut Vec<u8>) {
+        let close = |out: &mut Vec<u8>, bracket| {
+            out.pop_if(|last| *last == b',');
+            out.push(bracket);
+        };
+        match self {
+            Self::List(items) => {
+                out.push(b'[');
+                for item in items {
+                    item.put(fills, out);
+                    out.push(b',');
+                }
+                close(out, b']');
+            }
+            Self::Struct(members) => {
+                out.push(b'{');
+                for (name, member) in
+                    members.iter().filter(|(_, one)| fills || !matches!(one, Self::Missing(_)))
+                {
+                    put_text(out, name);
+                    out.push(b':');
+                    member.put(fills, out);
+                    out.push(b',');
+                }
+                close(out, b'}');
+            }
+            Self::Missing(FieldType::Array(_)) => out.extend_from_slice(b"[]"),
+            other => match other.shown() {
+                Some(value) => put_value(out, &value),
+                None => out.extend_from_slice(b"null"),
+            },
+        }
+    }
+}
+
+pub(super) fn position(members: &Members<'_>, name: &str) -> Option<usize> {
+    let exact = members.iter().position(|(known, _)| known == name);
+    exact.or_else(|| members.iter().position(|(known, _)| known.eq_ignore_ascii_case(name)))
+}

@@ -1,0 +1,62 @@
+use super::*;
+use crate::sql::{Select, Statement, Watched, parse_statement};
+
+fn select(text: &str) -> Select {
+    let Ok(Statement::Select(select)) = parse_statement(text) else { panic!("{text}") };
+    select
+}
+
+fn rows_of(fields: &str, query: &str, payload: &str) -> Result<String, String> {
+    let config =
+        load(&format!("[streams.s]\nurl = 'mqtt://h'\ndatasource = 'x'\nfields = '{fields}'"), "").unwrap();
+    let (stream, mut rows) = (config.sources["s"].stream().unwrap(), Vec::new());
+    let query = RowQuery::new(&select(query), stream, Some("t")).map_err(|error| error.problem)?;
+    for row in stream.rows(payload.as_bytes()).unwrap().rows {
+        query.take(&row, "x", &mut |row| std::io::Write::write_all(&mut rows, row).is_ok());
+    }
+    Ok(String::from_utf8(rows).unwrap())
+}
+
+#[test]
+fn a_query_reaches_into_structs_and_arrays_and_fields_outrank_the_names_of_points() {
+    let fields = "value float, site struct(hall string), parts array(struct(n bigint))";
+    let payload = r#"[{"value": 2, "site": {"hall": "A"}, "parts": [{"n": 1}, {"n": 9007199254740993}]}, {"value": 0}]"#;
+    let query = "SELECT s.VALUE * 2 AS v, site->hall, t.site.hall, parts[-1]->n, parts[5].n, parts[0], meta(topic) FROM s AS t WHERE value > 1";
+    let expected = r#"{"v":4.0,"site->hall":"A","t.site.hall":"A","parts[-1]->n":9007199254740993,"parts[5].n":null,"parts[0]":{"n":1},"meta(topic)":"x"}"#;
+    assert_eq!(rows_of(fields, query, payload).unwrap(), expected);
+    assert_eq!(
+        rows_of("", "SELECT * FROM s WHERE site.hall = 'A'", payload).unwrap().matches("value").count(),
+        1
+    );
+    for (name, expected) in [
+        ("site.hal", "did you mean `hall`?"),
+        ("value.x", "no part of the type float"),
+        ("avg(value)", "needs a `window`"),
+    ] {
+        assert!(
+            rows_of(fields, &format!("SELECT {name} FROM s"), "{}").unwrap_err().contains(expected),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_missing_field_is_filled_in_for_a_query() {
+    let fields = "n bigint, f float, t string, b boolean, l array(float), s struct(x float), d datetime";
+    let expected = r#"{"n":0,"f":0.0,"t":"","b":false,"l":[],"s":null,"d":null}"#;
+    assert_eq!(rows_of(fields, "SELECT * FROM s WHERE n = 0", "{}").unwrap(), expected);
+}
+
+#[test]
+fn a_query_of_a_path_has_a_row_for_each_point_and_knows_all_that_it_reads() {
+    let select = select("SELECT series, value + row.b AS sum FROM root.sg.*.a WHERE value > 1");
+    let Watched::Path(path) = &select.from else { panic!() };
+    let (mut query, mut rows) = (PointQuery::new(&select, path).unwrap(), Vec::new());
+    let points = [("root.sg.d.a", 1, 1), ("root.sg.d.a", 2, 2), ("root.sg.d.b", 2, 5)]
+        .map(|(series, time, value)| (series, time, Value::Int64(value)));
+    for batch in batches_of(&points).iter() {
+        query.take(&batch, &mut |row| std::io::Write::write_all(&mut rows, row).is_ok());
+    }
+    assert_eq!(str::from_utf8(&rows), Ok(r#"{"series":"root.sg.d.a","sum":7}"#));
+    assert_eq!(Vec::from_iter(query.reach.iter().map(ToString::to_string)), ["root.sg.*.b", "root.sg.*.a"]);
+}
