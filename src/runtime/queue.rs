@@ -69,6 +69,13 @@ pub struct Queue {
     awaited: bool,
 }
 
+/// Large points fill a queue early, but not before it has one batch to send and the next.
+fn is_full(settings: &QueueSettings, points: usize, bytes: usize) -> bool {
+    points >= settings.size
+        || (bytes >= settings.size * BYTES_PER_POINT
+            && (points >= 2 * settings.batch_size || bytes >= 2 * settings.batch_bytes))
+}
+
 impl Queue {
     pub fn new(settings: QueueSettings) -> Self {
         let (points, runs) = Default::default();
@@ -92,26 +99,22 @@ impl Queue {
         self.text.len() - self.text_start
     }
 
-    fn max_bytes(&self) -> usize {
-        (self.settings.size * BYTES_PER_POINT).max(2 * self.settings.batch_bytes)
-    }
-
     pub fn has_full_batch(&self) -> bool {
         self.len() >= self.settings.batch_size || self.bytes() >= self.settings.batch_bytes
     }
 
     /// Takes points until it is full, and then returns the position of the first that it did not look at.
     pub fn fill(&mut self, offer: &Offer<'_>, template: &mut Template) -> Option<Position> {
-        let (had, size, max_bytes) = (self.len(), self.settings.size, self.max_bytes());
+        let (had, settings) = (self.len(), self.settings);
         let mut bytes = self.bytes();
         let mut next = offer.from;
         let mut flow = ControlFlow::Break(());
-        if had < size && bytes < max_bytes {
+        if !is_full(&settings, had, bytes) {
             flow =
                 template.render(offer.batch, offer.columns, next.cell, b',', &mut self.text, |cell, len| {
                     self.points.push_back(Point { cell, len: len as u32 });
                     (bytes, next.cell) = (bytes + len, cell + 1);
-                    if self.points.len() < size && bytes < max_bytes {
+                    if !is_full(&settings, self.points.len(), bytes) {
                         ControlFlow::Continue(())
                     } else {
                         ControlFlow::Break(())
@@ -133,7 +136,8 @@ impl Queue {
 
     /// True once, when a queue that was found full is half empty.
     pub fn take_room_signal(&mut self) -> bool {
-        let has_room = self.len() <= self.settings.size / 2 && self.bytes() <= self.max_bytes() / 2;
+        let [points, bytes] = [self.len(), self.bytes()].map(|half| (2 * half).saturating_sub(1));
+        let has_room = !is_full(&self.settings, points, bytes);
         has_room && std::mem::take(&mut self.awaited)
     }
 
