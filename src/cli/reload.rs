@@ -32,7 +32,7 @@ impl Reloader {
                 let known = self.control.files.lock().clone();
                 let seen = known.as_they_are_now();
                 // A file that is still being written is left for the next look.
-                if is_asked || (seen != known && seen == last_seen) {
+                if self.control.take_reload_wish() || is_asked || (seen != known && seen == last_seen) {
                     self.reload(seen.clone());
                 }
                 self.control.tidy();
@@ -49,14 +49,14 @@ impl Reloader {
         match outcome {
             Ok(()) => info!("the configuration is reloaded"),
             Err(ref cause) => {
-                read.add(seen);
+                read.add(seen.clone());
                 error!(
                     cause = format!("{cause:#}"),
                     "the reload has failed; the configuration from before goes on"
                 );
             }
         }
-        *self.control.files.lock() = read;
+        self.control.files.lock().replace(&seen, read);
         if outcome.is_ok() { metrics.succeeded } else { metrics.failed }.inc();
     }
 

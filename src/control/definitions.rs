@@ -102,11 +102,16 @@ fn add_all(mut config: Config, stored: &[(Record, Statement, String)], links_eac
     View { config: config.into(), set_aside }
 }
 
-/// A trigger that leaves the file and comes back is new, and so started.
-pub(super) fn forget_pauses(view: &View, store: &Store) -> anyhow::Result<()> {
-    let pauses = store.records(Record::Pause)?;
-    let gone = pauses.keys().filter(|name| {
-        !view.config.triggers.contains_key(*name) && !view.has_set_aside(Record::Trigger, name)
-    });
-    store.save_records(&Vec::from_iter(gone.map(|name| (Record::Pause, name.as_str(), None))))
+/// Forgets the pauses of triggers that are gone, so that one which comes back is started, and the drops that are done.
+pub(super) fn forget_spent(view: &View, dropped: Option<&str>, store: &Store) -> anyhow::Result<()> {
+    let (pauses, drops) = (store.records(Record::Pause)?, store.records(Record::Dropping)?);
+    let is_there = |name: &&String| {
+        view.config.triggers.contains_key(*name) || view.has_set_aside(Record::Trigger, name)
+    };
+    let pauses =
+        pauses.keys().filter(|name| !is_there(name)).map(|name| (Record::Pause, name.as_str(), None));
+    let drops = drops.keys().filter(|name| is_there(name) || dropped == Some(name));
+    store.save_records(&Vec::from_iter(
+        pauses.chain(drops.map(|name| (Record::Dropping, name.as_str(), None))),
+    ))
 }

@@ -4,6 +4,7 @@
 //! The methods block, and need a thread of their own within the async runtime.
 
 mod access;
+mod changes;
 mod definitions;
 mod letters;
 mod lines;
@@ -16,11 +17,11 @@ pub mod wire;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
-use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tracing::{error, warn};
 
@@ -30,18 +31,14 @@ pub use refusal::Refusal;
 
 use crate::config::Config;
 use crate::metrics::Metrics;
-use crate::runtime::{Backlog, DeliveryState, FirstAttempts, Intent, Plan, Runtime, Storage};
-use crate::setting::{Invalid, ReadFiles};
+use crate::runtime::{DeliveryState, FirstAttempts, Runtime, Storage};
+use crate::setting::ReadFiles;
 use crate::source::Watchers;
 use crate::source::iotdb_wal::Until;
 use crate::sql::{self, Statement};
-use crate::store::Record;
 use definitions::SetAside;
 use wire::Reply;
 
-/// So long a change waits to hear that a new source takes what is written.
-const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(6);
-const TIDY_DELAYS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(600));
 const MAX_REPLAYS: usize = 4;
 
 pub enum Answer {
@@ -76,19 +73,8 @@ pub struct Control {
     /// Keeps two callers from sending the same dead letter.
     letters_in_hand: Arc<Mutex<()>>,
     replays: Arc<Semaphore>,
-}
-
-/// A reload that has passed all checks. No other change can come between.
-pub struct Checked<'a> {
-    state: MappedMutexGuard<'a, State>,
-    view: View,
-    plan: Plan,
-}
-
-impl Checked<'_> {
-    pub fn config(&self) -> &Config {
-        &self.view.config
-    }
+    /// What stood in the way of a reload may be gone.
+    wishes_reload: Arc<AtomicBool>,
 }
 
 impl Control {
@@ -121,12 +107,13 @@ impl Control {
             view: Arc::new(Arc::new(view.clone()).into()),
             files: Arc::new(files.into()),
             letters_in_hand: Arc::default(),
+            wishes_reload: Arc::default(),
             replays: Semaphore::new(MAX_REPLAYS).into(),
             metrics,
             storage,
             until,
         };
-        control.apply(&mut *control.lock()?, plan, view, Intent::Configure)?;
+        control.catch_up(&mut *control.lock()?, plan, view)?;
         Ok(control)
     }
 
@@ -172,83 +159,5 @@ impl Control {
         // Those of a statement that was refused are of no interest.
         let read = ReadFiles::take();
         reply.inspect(|_| self.files.lock().add(read)).map(Answer::Reply)
-    }
-
-    /// Checks a file's configuration together with what statements have defined.
-    pub fn check_reload(&self, config: Config) -> anyhow::Result<Checked<'_>> {
-        let (state, running) = (self.lock()?, self.view());
-        if config.general.data_dir != running.config.general.data_dir {
-            return Err(config
-                .places
-                .locate(&Invalid::new("data_dir", "changes only with a restart"))
-                .into());
-        }
-        let view = definitions::restore(config, &self.storage.store)?;
-        if let Some(broken) = view.set_aside.iter().find(|one| !running.has_set_aside(one.kind, &one.name)) {
-            anyhow::bail!(
-                "{broken} would no longer fit; put that right, or drop it first: {}",
-                broken.problem
-            );
-        }
-        let plan =
-            state.runtime.plan(view.config.clone()).map_err(|invalid| view.config.places.locate(&invalid))?;
-        Ok(Checked { state, view, plan })
-    }
-
-    pub fn reload(&self, Checked { mut state, view, plan }: Checked<'_>) -> anyhow::Result<()> {
-        self.apply(&mut state, plan, view, Intent::Configure).map(drop)
-    }
-
-    /// Clears what removed triggers have finished with, and completes a change that the disk cut short.
-    pub fn tidy(&self) {
-        let Some(mut state) = self.state.try_lock() else { return };
-        let Some(state @ &mut State { tidy: Some((due, delay)), .. }) = state.as_mut() else { return };
-        if due <= Instant::now() {
-            let view = View::clone(&self.view());
-            let plan = state.runtime.plan(view.config.clone()).map_err(anyhow::Error::from);
-            if let Err(cause) = plan.and_then(|plan| self.apply(state, plan, view, Intent::Configure)) {
-                error!(cause = format!("{cause:#}"), "cannot apply the configuration; trying again");
-            } else {
-                let delay = TIDY_DELAYS.1.min(2 * delay);
-                state.tidy = state.tidy.map(|_| (Instant::now() + delay, delay));
-            }
-        }
-    }
-
-    /// Checks what a statement has made of the configuration, saves its records, and applies it.
-    fn commit(
-        &self,
-        state: &mut State,
-        mut view: View,
-        records: &[(Record, &str, Option<&str>)],
-        intent: Intent<'_>,
-    ) -> Result<Backlog, Refusal> {
-        Arc::make_mut(&mut view.config).link()?;
-        let plan = state.runtime.plan(view.config.clone())?;
-        self.storage.store.save_records(records)?;
-        Ok(self.apply(state, plan, view, intent).context("it is saved, but not yet in effect")?)
-    }
-
-    /// The view is the one to reach, also if this attempt fails.
-    fn apply(
-        &self,
-        state: &mut State,
-        plan: Plan,
-        view: View,
-        intent: Intent<'_>,
-    ) -> anyhow::Result<Backlog> {
-        self.metrics.reloads().set_aside.set(view.set_aside.len() as i64);
-        *self.view.write() = Arc::new(view);
-        let applied = definitions::forget_pauses(&self.view(), &self.storage.store)
-            .and_then(|()| state.runtime.apply(plan, intent));
-        let is_untidy = applied.is_err() || state.runtime.has_leftovers();
-        state.tidy = is_untidy.then(|| (Instant::now() + TIDY_DELAYS.0, TIDY_DELAYS.0));
-        let applied = applied?;
-        let first_attempts =
-            async { tokio::time::timeout(FIRST_ATTEMPT_TIMEOUT, applied.first_attempts.made()).await };
-        if let Ok(Err(cause)) = Handle::current().block_on(first_attempts) {
-            warn!("{cause:#}");
-        }
-        Ok(applied.discarded)
     }
 }

@@ -43,6 +43,7 @@ impl Control {
         let times = system(from)?..system(to.unwrap_or_else(Timestamp::now))?;
         let replay = self.lock()?.runtime.replay(&config, trigger, times, dry_run)?;
         info!(trigger = name, user = caller.name(), %from, dry_run, "a replay begins");
+        let (control, caller) = (self.clone(), caller.clone());
         Ok(Box::new(move |lines| {
             let begins = replay.journal_begins().and_then(|time| Timestamp::try_from(time).ok());
             let begins = begins.map(|time| {
@@ -54,7 +55,13 @@ impl Control {
                 .into_iter()
                 .chain(replay.warnings.clone())
                 .for_each(|warning| lines.push(&Line::Warning(warning)));
-            let (abort, mut told) = (lines.cancelled.clone(), Instant::now());
+            let (abort, mut told) = (lines.cancelled.child_token(), Instant::now());
+            let may_go_on = || {
+                let config = control.config();
+                caller
+                    .under(&config)
+                    .is_some_and(|caller| triggers::find(&config, &caller, Privilege::Replay, &name).is_ok())
+            };
             let done = replay.run(&abort, &mut |output| match output {
                 Output::Points { sink, batch, columns, alerts } => {
                     rows(lines, ("sink", sink), batch, columns, alerts)
@@ -69,6 +76,7 @@ impl Control {
                     )
                 }),
                 Output::Progress(_) if told.elapsed() < PROGRESS_INTERVAL => {}
+                Output::Progress(_) if !may_go_on() => abort.cancel(),
                 Output::Progress(progress) => {
                     tell(lines, progress);
                     told = Instant::now();

@@ -1,11 +1,11 @@
 //! The statements about triggers.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::Context;
 use serde_json::{Map, Value as Json, json};
 use tracing::info;
 
+use super::definitions::SetAside;
 use super::wire::Reply;
 use super::{Caller, Control, Refusal, View, access};
 use crate::config::{Config, Privilege, Trigger, place_of};
@@ -17,8 +17,10 @@ use crate::store::Record;
 use crate::trigger::Pause;
 
 const MAX_TRIGGERS: usize = 10_000;
+/// A removed trigger is shown if its backlog is older.
+const LINGERING: Duration = Duration::from_secs(1);
 /// Any of these on its path lets one see a trigger.
-const SEEING: [Privilege; 5] = [
+pub(super) const SEEING: [Privilege; 5] = [
     Privilege::CreateTrigger,
     Privilege::DropTrigger,
     Privilege::StartTrigger,
@@ -102,6 +104,11 @@ impl Control {
         if let Some(set_aside) = view.set_aside(Record::Trigger, name) {
             caller.require_on_trigger(Privilege::DropTrigger, &set_aside.path)?;
             view.remove_set_aside(Record::Trigger, name);
+        } else if !view.config.triggers.contains_key(name)
+            && state.runtime.has_backlog(name)
+            && caller.may(&[Privilege::DropTrigger], &Pattern::everything())
+        {
+            // It was removed from the file, and only its backlog is left.
         } else if if_exists && !view.config.triggers.get(name).is_some_and(is_there) {
             return Ok(Reply::saying(format!("There is no trigger {name}.")));
         } else {
@@ -121,12 +128,12 @@ impl Control {
         } else {
             Intent::DropTrigger(name)
         };
-        let backlog = self.commit(&mut state, view, &[(Record::Trigger, name, None)], intent)?;
+        let records =
+            [(Record::Trigger, name, None), (Record::Dropping, name, Some("")), (Record::Pause, name, None)];
+        let records = if intent == Intent::Configure { records.split_at(1).0 } else { &records };
+        let backlog = self.commit(&mut state, view, records, intent)?;
         drop(state);
-        let discarded =
-            backlog.count().context("the trigger is dropped, but its backlog could not be counted")?;
-        self.metrics.discarded().inc_by(discarded);
-        info!(trigger = name, user = caller.name(), discarded, "dropped");
+        let discarded = self.count_discarded(name, caller.name(), backlog)?;
         Ok(Reply::saying(format!("Trigger {name} is dropped. Undelivered points discarded: {discarded}.")))
     }
 
@@ -201,7 +208,16 @@ impl Control {
         });
         let set_aside =
             view.set_aside.iter().filter(|one| one.kind == Record::Trigger && caller.may(&SEEING, &one.path));
-        let set_aside = set_aside.map(|one| json!({ "name": one.name, "state": "invalid", "path": one.path, "defined_in": "sql", "last_error": one.problem }));
-        Ok(Reply::table(&COLUMNS, running.chain(set_aside)))
+        let set_aside = set_aside.map(|SetAside { name, path, problem, .. }| {
+            json!({ "name": name, "state": "invalid", "path": path, "defined_in": "sql", "last_error": problem })
+        });
+        let is_removed = |name: &String| {
+            !view.config.triggers.contains_key(name) && !view.has_set_aside(Record::Trigger, name)
+        };
+        let sees_all = caller.may(&SEEING, &Pattern::everything());
+        let removed = lags.iter().filter(|(name, lag)| sees_all && is_removed(name) && lag.age > LINGERING).map(|(name, lag)| {
+            json!({ "name": name, "state": "removed", "lag_seconds": lag.age.as_secs(), "lag_bytes": lag.bytes })
+        });
+        Ok(Reply::table(&COLUMNS, running.chain(set_aside).chain(removed)))
     }
 }

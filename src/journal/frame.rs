@@ -22,7 +22,7 @@ use crate::model::{Audience, Batches, Precision, Reader, Short, Tick, clock_at, 
 pub const VERSION: u8 = 1;
 pub const HEADER_LEN: usize = 16;
 
-/// What sources need to resume, by keys of their choosing. A later value replaces an earlier one.
+/// What sources need to resume, by keys of their choosing. A later value replaces an earlier one, and an empty one removes it.
 pub type Marks = BTreeMap<String, Vec<u8>>;
 
 /// A frame that has no place in the journal yet.

@@ -97,7 +97,8 @@ impl Journal {
         metrics: JournalMetrics,
         notify: impl Fn(Event) + Send + 'static,
     ) -> anyhow::Result<(Self, Marks)> {
-        let recovered = recovery::recover(dir)?;
+        let mut recovered = recovery::recover(dir)?;
+        recovered.marks.retain(|_, value| !value.is_empty());
         let size = recovered.segments.iter().map(|segment| segment.len).sum();
         let state = State {
             head: recovered.segments.back().map_or(0, Segment::end).max(known_end),

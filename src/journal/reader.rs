@@ -30,11 +30,13 @@ pub struct JournalReader {
     recent: VecDeque<Arc<Frame>>,
     /// From the start of each damaged stretch to its end, so that it is searched and reported once.
     damage: BTreeMap<u64, u64>,
+    /// The journal is not trimmed under it.
+    is_waited_for: bool,
 }
 
 impl JournalReader {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, open: None, recent: VecDeque::new(), damage: BTreeMap::new() }
+        Self { shared, open: None, recent: VecDeque::new(), damage: BTreeMap::new(), is_waited_for: true }
     }
 
     pub fn read(&mut self, offset: u64) -> io::Result<Found> {
@@ -70,10 +72,10 @@ impl JournalReader {
 
     /// The frames that start in a range, for a reader that holds none in the journal. Those that go meanwhile are passed over.
     pub fn frames(mut self, mut range: Range<u64>) -> impl Iterator<Item = io::Result<Arc<Frame>>> {
+        self.is_waited_for = false;
         std::iter::from_fn(move || {
             loop {
-                let floor = self.shared.state.lock().segments.front()?.base;
-                let found = self.read(Some(range.start.max(floor)).filter(|start| *start < range.end)?);
+                let found = self.read(Some(range.start).filter(|start| *start < range.end)?);
                 range.start = match &found {
                     Ok(Found::Frame(frame)) => frame.end(),
                     Ok(Found::SkipTo(next)) => *next,
@@ -121,6 +123,9 @@ impl JournalReader {
     fn skip(&mut self, from: u64, to: u64, segment: Option<&Segment>) -> Found {
         let dir = &self.shared.dir;
         let file = segment.map_or(dir.clone(), |segment| segment::path(dir, segment.base));
+        if !self.is_waited_for && (segment.is_none() || !file.exists()) {
+            return Found::SkipTo(to);
+        }
         let offset = from - segment.map_or(0, |segment| segment.base);
         error!(file = %file.display(), offset, bytes = to - from, "part of the journal is damaged or missing, and is passed over");
         self.shared.metrics.damaged_bytes.inc_by(to - from);

@@ -140,3 +140,17 @@ fn a_newer_format_is_refused_and_left_alone() {
     assert!(format!("{error:#}").contains("a newer afterwrite"));
     assert_eq!(fs::read(segment::path(dir.path(), 0)).unwrap(), bytes);
 }
+
+#[test]
+fn an_empty_mark_removes_its_key() {
+    let dir = tempfile::tempdir().unwrap();
+    let open = || Journal::open(dir.path(), ROOMY, 0, Metrics::default().journal(), |_| {}).unwrap();
+    let (journal, _) = open();
+    for value in [vec![1], Vec::new()] {
+        let marks = [("kept".into(), vec![2]), ("gone".into(), value)].into();
+        journal.append(Draft::only_marks(marks)).blocking_recv().unwrap();
+    }
+    journal.close();
+    let expected = Marks::from([("kept".into(), vec![2])]);
+    assert_eq!((journal.marks(), open().1), (expected.clone(), expected));
+}

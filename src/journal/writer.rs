@@ -82,7 +82,14 @@ impl Writer {
         let head = self.shared.state.lock().head;
         self.write_until_synced(group, head)?;
         for draft in group {
-            self.shared.marks.lock().append(&mut draft.marks);
+            let mut marks = self.shared.marks.lock();
+            for (key, value) in std::mem::take(&mut draft.marks) {
+                if value.is_empty() {
+                    marks.remove(&key)
+                } else {
+                    marks.insert(key, value)
+                };
+            }
         }
 
         let mut state = self.shared.state.lock();

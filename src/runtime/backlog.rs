@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::mpsc;
+use std::sync::{Arc, Weak, mpsc};
 
 use super::dispatcher::{Dispatcher, Resumed};
 use super::route::{RoomSignal, Route, RouteSettings};
@@ -18,11 +18,12 @@ pub struct Backlog {
     journal: Journal,
     parts: Vec<(RouteName, Progress)>,
     end: u64,
+    start: Arc<u64>,
 }
 
 impl Backlog {
     pub(super) fn new(journal: &Journal) -> Self {
-        Self { journal: journal.clone(), parts: Vec::new(), end: 0 }
+        Self { journal: journal.clone(), parts: Vec::new(), end: 0, start: Arc::default() }
     }
 
     /// Frames that a trigger's logic had yet to read.
@@ -57,6 +58,13 @@ impl Backlog {
             self.parts.push((name.clone(), std::mem::replace(progress, emptied)));
         }
         self.end = head;
+    }
+
+    /// Its first frame, which is needed for as long as it lasts.
+    pub(super) fn hold(&mut self) -> Weak<u64> {
+        let positions = self.parts.iter().flat_map(|(_, progress)| &progress.queues);
+        self.start = positions.map(|position| position.frame).min().unwrap_or(u64::MAX).into();
+        Arc::downgrade(&self.start)
     }
 
     /// A point counts once for each sink that lacks it.

@@ -1,7 +1,7 @@
 //! Saves progress, and keeps the journal within its size and retention.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -25,7 +25,9 @@ pub struct Keeper {
     cursors: Cursors,
     journal: Journal,
     store: Arc<Store>,
-    settings: JournalSettings,
+    pub settings: JournalSettings,
+    /// Offsets from which a discarded backlog is still being counted.
+    holds: Vec<Weak<u64>>,
     /// Until the routes are known and saved, it cannot tell what is needed.
     has_routes: bool,
     saved: BTreeMap<RouteName, Progress>,
@@ -36,7 +38,7 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(dispatcher: Arc<Mutex<Dispatcher>>, storage: &Storage) -> Self {
-        let (settings, saved, failures, filling, full) = Default::default();
+        let (settings, holds, saved, failures, filling, full) = Default::default();
         let Storage { cursors, journal, store, .. } = storage.clone();
         Self {
             dispatcher,
@@ -44,6 +46,7 @@ impl Keeper {
             journal,
             store,
             settings,
+            holds,
             has_routes: false,
             saved,
             failures,
@@ -52,13 +55,13 @@ impl Keeper {
         }
     }
 
+    pub fn hold(&mut self, offset: Weak<u64>) {
+        self.holds.retain(|held| held.strong_count() > 0);
+        self.holds.push(offset);
+    }
+
     /// After the routes have changed. `others` are those that no longer run.
-    pub fn save_changed(
-        &mut self,
-        settings: &JournalSettings,
-        others: Vec<(RouteName, Option<Progress>)>,
-    ) -> anyhow::Result<()> {
-        self.settings = settings.clone();
+    pub fn save_changed(&mut self, others: Vec<(RouteName, Option<Progress>)>) -> anyhow::Result<()> {
         self.save(&others)?;
         self.has_routes = true;
         Ok(())
@@ -111,6 +114,7 @@ impl Keeper {
             .flat_map(|(_, progress)| progress.queues)
             .map(|at| at.frame)
             .chain(self.cursors.lock().iter().map(|cursor| cursor.saved()))
+            .chain(self.holds.iter().filter_map(|held| Some(*held.upgrade()?)))
             .min()
             .unwrap_or(head)
     }

@@ -113,6 +113,11 @@ impl Runtime {
         self.sources.connected_to(source)
     }
 
+    /// Whether anything is kept under a trigger's name, also if it is no longer configured.
+    pub fn has_backlog(&self, trigger: &str) -> bool {
+        self.delivery.routes.knows(trigger) || self.engine.runs(trigger)
+    }
+
     /// Whether a trigger that is gone still has work. Applying the same plan again clears what has finished.
     pub fn has_leftovers(&self) -> bool {
         self.delivery.routes.has_leftovers() || self.engine.has_leftovers()
@@ -121,7 +126,7 @@ impl Runtime {
     /// The change takes effect at one position of the journal, which is saved when this returns.
     /// After an error, parts of it may have, and the next plan that is applied puts that right.
     pub fn apply(&mut self, plan: Plan, intent: Intent<'_>) -> anyhow::Result<Applied> {
-        let Plan { config, sources, mut sinks } = plan;
+        let Plan { config, dormant, sources, mut sinks } = plan;
         sinks.take_over();
         self.set_limits(&config);
         self.delivery.routes.aim(&config, &sinks)?;
@@ -139,7 +144,13 @@ impl Runtime {
         });
         let mut stages = config.stages(false);
         self.sources.keep_before_stages(&mut stages);
-        self.engine.pause_for(&stages, &config);
+        if !dormant.is_empty() {
+            let histories = Histories::load(&self.storage)?;
+            stages.extend(
+                dormant.into_iter().filter_map(|name| Some((name.clone(), histories.dormant(&name)?))),
+            );
+        }
+        self.engine.pause_for(&stages, &config, intent);
 
         let switched = self.switch(&config, &stages, intent, &widened);
         let loaded = self.engine.loaded();
@@ -156,6 +167,8 @@ impl Runtime {
         let max_size = general.journal.max_size.0;
         let reserves =
             general.journal.when_full == WhenFull::Block && (has_logic || self.engine.is_at_work());
+        // First, or a smaller journal would be trimmed under the former rule.
+        self.delivery.keeper.lock().settings = general.journal.clone();
         self.storage.journal.set_size(max_size, if reserves { max_size / 4 } else { 0 });
         self.storage.dead_letters.set_max_size(general.dead_letters.max_size.0);
         self.shutdown_timeout = general.shutdown_timeout.0;
@@ -177,7 +190,8 @@ impl Runtime {
             |head, discarded: &mut Backlog| histories.fit(config, stages, head, intent, widened, discarded);
         let progress = self.delivery.reroute(config, intent, &mut discarded, fit)?;
         histories.save(&self.storage.store)?;
-        keeper.save_changed(&config.general.journal, progress)?;
+        keeper.hold(discarded.hold());
+        keeper.save_changed(progress)?;
         self.engine.resume(histories, stages, config)?;
         Ok(discarded)
     }

@@ -12,6 +12,8 @@ use crate::source::{SourceSettings, iotdb_wal, mqtt};
 /// All of its files have been read, so only the disk can make applying it fail.
 pub struct Plan {
     pub config: Arc<Config>,
+    /// Triggers that cannot run for now. They keep their state, as if they were stopped.
+    pub dormant: Vec<String>,
     /// Those that are new or changed.
     pub(super) sources: BTreeMap<String, Planned>,
     pub(super) sinks: Sinks,
@@ -42,6 +44,7 @@ impl Runtime {
         let changed = config.sources.iter().filter(|(name, source)| !self.sources.runs(name, source));
         let sources = changed.map(|(name, source)| Ok((name.clone(), Planned::new(name, source)?)));
         Ok(Plan {
+            dormant: Vec::new(),
             sources: sources.collect::<Result<_, _>>()?,
             sinks: build_sinks(&config, self.sinks.as_ref())?,
             config,

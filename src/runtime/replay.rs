@@ -186,13 +186,14 @@ impl Replay {
             .transpose()
             .map_err(|problem| anyhow!(problem))?;
         let mut rerun = stage.map(|stage| Rerun { stage, heard: None, source: String::new() });
-        let mut selection = Selection::new([&self.trigger.selector.path]);
+        let (mut selection, mut found_bytes) = (Selection::new([&self.trigger.selector.path]), 0);
         for frame in self.journal.reader().frames(self.offsets.clone()).take_while(|_| !abort.is_cancelled())
         {
             let frame = frame?;
             if self.times.contains(&frame.received) {
                 self.read(&frame, rerun.as_mut(), &mut selection, &mut out);
             }
+            found_bytes += frame.end() - frame.offset;
             out.progress.bytes_read = frame.end() - self.offsets.start;
             out.report();
         }
@@ -208,7 +209,12 @@ impl Replay {
         out.report();
         self.metrics.replayed().inc_by(out.couriers.map_or(0, |_| out.progress.points));
         if abort.is_cancelled() {
-            bail!("the replay was cancelled");
+            bail!("the replay was cancelled after {} points", out.progress.points);
+        } else if found_bytes < out.progress.bytes {
+            let (lost, points) = (out.progress.bytes - found_bytes, out.progress.points);
+            bail!(
+                "the replay is incomplete, with {points} points: {lost} bytes left the journal before it came to them"
+            );
         }
         Ok(out.progress)
     }

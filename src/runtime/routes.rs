@@ -95,6 +95,10 @@ impl Routes {
         self.running.contains_key(name)
     }
 
+    pub fn knows(&self, trigger: &str) -> bool {
+        self.running.keys().chain(&self.orphans).any(|name| name.trigger == trigger)
+    }
+
     pub fn has_leftovers(&self) -> bool {
         !self.leftovers.is_empty()
     }
@@ -158,9 +162,12 @@ impl Routes {
                 labels.contains_key("sink") && labels.get("trigger").is_some_and(|name| name == trigger)
             });
         }
+        let goes_on = |trigger: &String| {
+            self.running.iter().any(|(name, running)| name.trigger == *trigger && !running.is_retired())
+        };
         self.halts.retain(|name, halt| match config.triggers.get(name) {
             Some(trigger) if halt.halted.is_cancelled() => {
-                trigger.stop_if_exception && intent != Intent::Start(name)
+                trigger.stop_if_exception && (intent != Intent::Start(name) || goes_on(name))
             }
             trigger => trigger.is_some(),
         });

@@ -85,6 +85,12 @@ impl ReadFiles {
         others.0.into_iter().for_each(|(path, stamp)| _ = self.0.entry(path).or_insert(stamp));
     }
 
+    /// Takes those that a reload has `read` in place of the ones that were `known` when it began.
+    pub fn replace(&mut self, known: &Self, read: Self) {
+        self.0.retain(|path, _| !known.0.contains_key(path));
+        self.add(read);
+    }
+
     pub fn as_they_are_now(&self) -> Self {
         Self(self.0.keys().map(|path| (path.clone(), stamp(path))).collect())
     }

@@ -20,6 +20,8 @@ pub enum Record {
     Pause = 3,
     /// The paths that are journalled for a source, each with the time since when, as JSON.
     Journalled = 4,
+    /// A dropped trigger whose backlog is yet to be discarded. It has no text.
+    Dropping = 5,
 }
 
 impl Store {

@@ -33,6 +33,23 @@ impl StageDefinition {
         }
     }
 
+    pub fn triggers_mut(&mut self) -> &mut [Definition] {
+        match self {
+            Self::After { trigger, .. } => std::slice::from_mut(trigger),
+            Self::Before { triggers, .. } => triggers,
+        }
+    }
+
+    /// With each trigger stopped or started as it is in the other.
+    pub fn paused_like(&self, other: &Self) -> Self {
+        let mut copy = self.clone();
+        for trigger in copy.triggers_mut() {
+            let namesake = other.triggers().iter().find(|one| one.name == trigger.name);
+            trigger.pause = namesake.map_or(trigger.pause, |namesake| namesake.pause);
+        }
+        copy
+    }
+
     pub fn sees(&self, name: &str) -> bool {
         match self {
             Self::After { sources, .. } => {

@@ -241,3 +241,26 @@ fn an_alert_goes_on_firing_at_an_alertmanager_that_is_added() {
     wal.write("root.d", 2..3);
     managers.iter().for_each(|manager| drop(manager.wait_for(0)));
 }
+
+#[test]
+fn a_change_to_blocking_drops_nothing_from_a_journal_that_is_nearly_full() {
+    let receiver = Receiver::answering("503");
+    let config = |rule: &str| {
+        let more = format!(
+            "[triggers.logic]\npath = 'root.x'\nsinks = ['out']\nwhere = 'true'\n[journal]\nmax_size = '1MiB'\nwhen_full = '{rule}'"
+        );
+        Sidecar::route(Sidecar::WAL_SOURCE, &receiver.sink(), &more)
+    };
+    let mut sidecar = Sidecar::new(&config("drop_oldest")).started();
+    let mut wal = sidecar.wal("root.sg-1");
+    for round in 0..17 {
+        wal.write_text("root.d", round * 50..(round + 1) * 50, &"x".repeat(1000));
+        sidecar.wait_for_metric("points_in_total", (round as usize + 1) * 50);
+    }
+    sidecar.reload(&config("block"));
+    receiver.answer(|_| "200");
+    assert_eq!(
+        (receiver.accepted.ledger(850).duplicates(), sidecar.metric("points_dropped_total")),
+        (0, 0.0)
+    );
+}

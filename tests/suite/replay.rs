@@ -119,3 +119,28 @@ fn a_replay_to_a_sink_that_is_down_says_why_it_waits_and_ends_when_its_caller_go
     drop(replay);
     sidecar.wait_for_metric("sink_up", 1);
 }
+
+#[test]
+fn a_replay_that_the_journal_s_trimming_overtakes_fails() {
+    let receiver = Receiver::start();
+    let more = "queue_size = 10\n[journal]\nmax_size = '1MiB'\nkeep = ['root']";
+    let sidecar = Sidecar::new(
+        &Sidecar::route(Sidecar::WAL_SOURCE, &receiver.sink(), more).replacen("'root'", "'root.d'", 1),
+    )
+    .started();
+    let mut wal = sidecar.wal("root.sg-1");
+    let mut write = |device: &str, rounds: std::ops::Range<i64>| {
+        for round in rounds {
+            wal.write_text(device, round * 50..(round + 1) * 50, &"x".repeat(1000));
+            sidecar.wait_for_metric("points_in_total", (round as usize + 1) * 50);
+        }
+    };
+    write("root.d", 0..12);
+    sidecar.wait_for_metric("points_delivered_total", 600);
+    receiver.answer(|_| "503");
+    let replay = Process::start(&mut sidecar.command(&["replay", "all", "--from", "1h"]));
+    sidecar.wait_for_metric("sink_up", 0);
+    write("root.other", 12..50);
+    receiver.answer(|_| "200");
+    wait_until("the replay to fail", || replay.log().contains("the replay is incomplete"));
+}

@@ -195,6 +195,67 @@ fn a_script_that_hogs_its_thread_can_be_dropped() {
 }
 
 #[test]
+fn a_script_that_is_mended_while_it_is_stopped_takes_over_what_it_had_matched_and_no_more() {
+    let mut sidecar = with_sink("type = 'stdout'", "");
+    sidecar.add_script("slow.js", "function fire() { for (;;); }");
+    sidecar.sql(
+        "CREATE TRIGGER t AFTER INSERT ON root AS 'slow.js' WITH ('sinks' = 'out', 'script_timeout' = '1h')",
+    );
+    let mut wal = sidecar.wal("root.sg-1");
+    wal.write("root.d", 0..3);
+    sidecar.wait_for_metric("points_in_total", 3);
+    sidecar.sql("STOP TRIGGER t");
+    wal.write("root.d", 3..6);
+    sidecar.wait_for_metric("points_in_total", 6);
+    sidecar.add_script("slow.js", "function fire(point) { emit(point) }");
+    sidecar.wait_for_log("the configuration is reloaded");
+    sidecar.sql("START TRIGGER t");
+    wal.write("root.d", 6..7);
+    sidecar.stdout.wait_for(4);
+    assert_eq!(sidecar.stdout.times(), [0, 1, 2, 6]);
+}
+
+#[test]
+fn a_drop_that_a_kill_cuts_short_is_completed_at_the_next_start() {
+    let receiver = Receiver::start();
+    let hanging = Gate::to(receiver.port);
+    hanging.valve.shut();
+    let mut sidecar = with_sink("type = 'stdout'", "");
+    sidecar.sql(&forwarding_to(hanging.port, "t", ", 'linger' = '0s'"));
+    sidecar.wal("root.sg-1").write("root.d", 0..10);
+    sidecar.wait_for_metric("queue_depth", 10);
+    let _dropping = Process::start(&mut sidecar.command(&["sql", "DROP TRIGGER t"]));
+    wait_until("the drop to begin", || sidecar.trigger("t")["state"] != "started");
+    sidecar.kill();
+    let was_done = sidecar.log().contains("\"discarded\":10");
+    sidecar.start();
+    assert_eq!(sidecar.metric("points_discarded_total"), if was_done { 0.0 } else { 10.0 });
+    assert_eq!(sidecar.metric("orphaned_backlogs"), 0.0);
+}
+
+#[test]
+fn the_backlog_of_a_trigger_that_left_the_file_is_shown_and_can_be_dropped_though_it_has_expired() {
+    let receiver = Receiver::answering("503");
+    let config = |more: &str| {
+        format!(
+            "journal = {{ max_size = '8MiB', retention = '1ms' }}\n{}[sinks.out]\n{}{more}",
+            Sidecar::WAL_SOURCE,
+            receiver.sink()
+        )
+    };
+    let mut sidecar =
+        Sidecar::new(&config("[triggers.t]\npath = 'root'\nsinks = ['out']\nwhere = 'true'")).started();
+    let mut wal = sidecar.wal("root.sg-1");
+    (0..100).for_each(|round| wal.write("root.d", round * 1000..(round + 1) * 1000));
+    sidecar.wait_for_metric("trigger_points_out_total", 100_000);
+    sidecar.reload(&config(""));
+    wait_until("it to show", || sidecar.trigger("t")["state"] == "removed");
+    assert!(sidecar.sql("DROP TRIGGER t").contains("discarded: 100000."));
+    wait_until("the journal to shrink", || sidecar.metric("journal_size_bytes") < 1e6);
+    assert_eq!(sidecar.metric("journal_damaged_bytes_total"), 0.0);
+}
+
+#[test]
 fn dropping_a_trigger_resolves_its_alerts() {
     let manager = Alertmanager::start();
     let sidecar =
@@ -253,7 +314,10 @@ fn a_before_trigger_comes_and_goes_while_its_source_runs() {
 fn the_file_keeps_its_triggers_and_a_definition_that_no_longer_fits_is_set_aside() {
     let mut sidecar = with_sink("type = 'stdout'", "[triggers.filed]\npath = 'root.a'\nsinks = ['out']");
     assert!(sidecar.fails(&["sql", "DROP TRIGGER filed"]).contains("dropped only there"));
-    sidecar.sql("CREATE TRIGGER t AFTER INSERT ON root.b WITH ('sinks' = 'out')");
+    sidecar.sql("CREATE TRIGGER t AFTER INSERT ON root.b AS 'counter.js' WITH ('sinks' = 'out')");
+    let mut wal = sidecar.wal("root.sg-1");
+    wal.write("root.b", 0..1);
+    sidecar.stdout.wait_for(1);
     assert!(!sidecar.try_reload(Sidecar::WAL_SOURCE));
     sidecar.wait_for_log("the trigger t, which a statement made, would no longer fit");
     sidecar.restart();
@@ -262,8 +326,11 @@ fn the_file_keeps_its_triggers_and_a_definition_that_no_longer_fits_is_set_aside
         (&"invalid".into(), 1.0)
     );
     sidecar.reload(&format!("{}[sinks.out]\ntype = 'stdout'", Sidecar::WAL_SOURCE));
-    sidecar.wal("root.sg-1").write("root.b", 0..1);
-    sidecar.stdout.wait_for(1);
+    wal.write("root.b", 1..2);
+    assert_eq!(sidecar.stdout.wait_for(2)[1], point("root.b", "s", 1, 2.0));
+    assert!(!sidecar.try_reload(Sidecar::WAL_SOURCE));
+    sidecar.sql("DROP TRIGGER t");
+    sidecar.wait_for_metric("config_last_reload_successful", 1);
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::journal::Marks;
 use crate::model::{Micros, clock_at};
 use crate::runtime::{Backlog, Intent, Storage};
 use crate::store::{RouteName, SavedStage, StageChange, Store};
-use crate::trigger::StageDefinition;
+use crate::trigger::{Pause, StageDefinition};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
@@ -77,11 +77,19 @@ impl History {
             .any(|script| !kept.contains(&script))
     }
 
-    /// Puts a generation in the place of all that would begin with it or later. The first has the state.
-    fn replace_from(&mut self, generation: Generation) {
-        let earlier = self.generations.iter().take_while(|one| one.from < generation.from).count();
+    /// Gives the frames from `start` on to the `heir`, but leaves them unread where their trigger was stopped or absent.
+    fn bequeath(&mut self, start: u64, clock: Micros, heir: Option<&StageDefinition>) {
+        let begun = self.generations.iter().take_while(|one| one.from <= start).count();
+        let taken_over = self.generations.iter().skip(begun.saturating_sub(1)).map(|one| Generation {
+            from: one.from.max(start),
+            clock,
+            definition: heir.zip(one.definition.as_ref()).map(|(heir, former)| heir.paused_like(former)),
+        });
+        let taken_over = Vec::from_iter(taken_over);
+        // The first stays in any case, since it has the state.
+        let earlier = self.generations.iter().take_while(|one| one.from < start).count();
         self.generations.truncate(earlier.max(1));
-        self.generations.push_back(generation);
+        self.generations.extend(taken_over);
     }
 
     pub fn to_json(&self) -> Option<String> {
@@ -130,6 +138,14 @@ impl Histories {
         Some(self.all.iter().find(|history| history.name == stage)?.generations.back()?.clock)
     }
 
+    /// A stage as it was last defined, but stopped.
+    pub fn dormant(&self, stage: &str) -> Option<StageDefinition> {
+        let mut latest =
+            self.all.iter().find(|history| history.name == stage)?.generations.back()?.definition.clone()?;
+        latest.triggers_mut().iter_mut().for_each(|trigger| trigger.pause = Pause::Stopped);
+        Some(latest)
+    }
+
     /// Begins a generation at `from` for each stage that has changed. Returns the routes for which outputs may yet come.
     ///
     /// `widened` are the triggers of which some series were not journalled until now.
@@ -155,15 +171,16 @@ impl Histories {
             let is_current = |history: &History| {
                 history.generations.back().is_some_and(|latest| latest.definition.as_ref() == definition)
             };
-            if is_current(history) {
+            let is_dropped = intent == Intent::DropTrigger(&trigger);
+            if is_current(history) && !is_dropped {
                 continue;
             }
             let unread = history.start().max(emitted_until(&self.marks, &trigger));
-            if intent == Intent::DropTrigger(&trigger) {
+            if is_dropped {
                 for (frames, definition) in history.stretches_from(unread, from) {
                     discarded.add_input(frames, definition);
                 }
-                history.replace_from(Generation { from: unread.min(from), clock, definition: None });
+                history.bequeath(unread.min(from), clock, None);
             } else if unread < from && history.has_other_script_from(unread, definition) {
                 let heir = definition
                     .cloned()
@@ -181,7 +198,7 @@ impl Histories {
                         "the changed script takes over a backlog that lacks the series which its path did not match before"
                     );
                 }
-                history.replace_from(Generation { from: unread, clock, definition: heir });
+                history.bequeath(unread, clock, heir.as_ref());
             }
             match definition {
                 _ if !known.contains(&trigger) => {}

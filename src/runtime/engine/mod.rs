@@ -18,7 +18,7 @@ pub use cursor::Cursors;
 pub use history::{Histories, known_end};
 pub use post::STACK_LEN;
 
-use super::{GRACE, Storage};
+use super::{GRACE, Intent, Storage};
 use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::source::Hearings;
@@ -73,12 +73,15 @@ impl Engine {
     }
 
     /// Holds the workers that the change touches. One that does not pause in time goes back to its last checkpoint.
-    pub fn pause_for(&mut self, stages: &Stages, config: &Config) {
+    pub fn pause_for(&mut self, stages: &Stages, config: &Config, intent: Intent<'_>) {
         let changed = stages
             .keys()
             .chain(self.stages.keys())
             .filter(|name| stages.get(*name) != self.stages.get(*name));
-        let changed = BTreeSet::from_iter(changed.cloned());
+        let mut changed = BTreeSet::from_iter(changed.cloned());
+        if let Intent::DropTrigger(name) = intent {
+            changed.insert(name.into());
+        }
         let may_join = changed.iter().any(|name| stages.contains_key(name) && is_light(name, config));
         let is_touched =
             |post: &&mut Post| (post.is_shared && may_join) || !post.stages.is_disjoint(&changed);

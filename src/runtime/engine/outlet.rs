@@ -77,6 +77,11 @@ impl JournalOutlet {
         self.marks.insert(mark_key(stage), frame_end.to_be_bytes().into());
     }
 
+    /// For a stage that is gone for good.
+    pub fn unmark(&mut self, stage: &str) {
+        self.append(Draft::only_marks([(mark_key(stage), Vec::new())].into()));
+    }
+
     pub fn end_frame(&mut self) {
         self.store_letters();
         let marks = std::mem::take(&mut self.marks);

@@ -280,6 +280,8 @@ impl Worker {
         match self.setup.storage.store.save_stages(&changes) {
             Ok(()) => {
                 self.setup.cursor.set_saved(saved_at);
+                let gone = changes.iter().filter(|change| change.forgets && change.cursor.is_none());
+                gone.for_each(|change| self.outlet.unmark(&change.stage));
                 self.has_unsaved = saved_at < position;
             }
             Err(cause) => {
