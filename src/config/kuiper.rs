@@ -65,9 +65,17 @@ pub(super) fn read(file: &FilePath, conf_key: Option<&str>, stream: &str) -> Res
     let chosen = ["", "default"].into_iter().chain(conf_key).filter_map(named);
     let mut broker = convert(chosen.flat_map(|(_, entries)| entries), file.parent().unwrap_or(file), stream)
         .map_err(at)?;
-    if !broker.keys.contains_key("url") {
+    let is_near =
+        |name: &&String| strsim::damerau_levenshtein(&format!("{name:.20}").to_lowercase(), "default") == 1;
+    if let Some(name) =
+        sections.iter().map(|(name, _)| name).find(is_near).filter(|_| named("default").is_none())
+    {
+        return Err(format!("{} has a section {name}; did you mean `default`?", file.display()));
+    } else if !broker.keys.contains_key("url") && file.exists() {
+        return Err(format!("{} names no server for this stream", file.display()));
+    } else if !broker.keys.contains_key("url") {
         broker.keys.insert("url".into(), DEFAULT_SERVER.into());
-        broker.warning = Some(format!("{} names no server, so it is {DEFAULT_SERVER}", file.display()));
+        broker.warning = Some(format!("there is no {}, so the broker is {DEFAULT_SERVER}", file.display()));
     } else if let Some(key) = conf_key.filter(|key| named(key).is_none()) {
         let advice = suggest(key, sections.iter().skip(1).map(|(name, _)| name.as_str()));
         broker.warning =
@@ -88,13 +96,14 @@ fn convert<'a>(
 ) -> Result<Broker, (usize, String)> {
     let (mut keys, mut tls, mut share, mut is_encrypted) = (Table::new(), Table::new(), None, false);
     for Entry { key, line, values } in entries {
-        let fault = |problem: &str| (*line, format!("{key:.100}: {problem}"));
+        let fault =
+            |problem: &str| (*line, format!("{:.100}: {problem}", key.split(':').next().unwrap_or_default()));
         let Some((_, meaning)) = KEYS.iter().find(|(known, _)| folded(known) == folded(key)) else {
             return Err(fault(&format!("unknown key{}", suggest(key, KEYS.iter().map(|(known, _)| *known)))));
         };
         let truth = values.first().map_or(Some(false), |value| match value.to_lowercase().as_str() {
-            "true" | "yes" | "on" => Some(true),
-            "false" | "no" | "off" | "" => Some(false),
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" | "" => Some(false),
             _ => None,
         });
         match (*meaning, values.as_slice()) {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::stores::store_name;
 use super::{Config, Trigger};
+use crate::model::Pattern;
 use crate::setting::Invalid;
 use crate::sink::SinkKind;
 use crate::source::SourceSettings;
@@ -23,11 +24,16 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
         };
         (0..).zip(&triggers).filter(|(_, (_, trigger))| sees(trigger)).map(|(number, _)| number).collect()
     };
-    let mut readers: BTreeMap<_, _> = config
-        .sinks
-        .keys()
-        .map(|sink| (Way::Sink(sink.clone()), seeing(&reached(config, sink), true)))
-        .collect();
+    let is_stream = |source: &&String| config.streams.contains_key(*source);
+    let keeping_paths =
+        |sink| BTreeSet::from_iter(reached(config, sink).into_iter().filter(|source| !is_stream(source)));
+    let of_sinks =
+        config.sinks.keys().map(|sink| (Way::Sink(sink.clone()), seeing(&keeping_paths(sink), true)));
+    let of_streams = config.sources.iter().filter(|(name, _)| is_stream(name)).map(|(name, source)| {
+        let sources = source.store().into_iter().flat_map(keeping_paths).chain([name]);
+        (Way::Stream(name.clone()), seeing(&sources.collect(), true))
+    });
+    let mut readers: BTreeMap<_, _> = of_sinks.chain(of_streams).collect();
     for (source, store) in config.stores() {
         let beyond = reached(config, store);
         if beyond.contains(source) {
@@ -44,21 +50,7 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
         triggers.iter().map(|(name, trigger)| (name.to_string(), trigger.selector.path.clone())).collect(),
         readers,
     );
-    // A stream's series do not follow from the paths that were published to it.
-    let streams =
-        Vec::from_iter(config.sources.iter().filter_map(|(name, source)| Some((name, source.only()?))));
-    for (name, trigger) in triggers.iter().filter(|_| !streams.is_empty()) {
-        for sink in &trigger.sinks {
-            let reached = reached(config, sink);
-            for (stream, series) in streams.iter().filter(|(stream, _)| reached.contains(stream)) {
-                feedback.add_pattern(name, &Way::Sink(sink.clone()), series).map_err(|around| {
-                    let problem = format!("what it sends to {sink} comes back to it through the stream {stream} ({around}); {ADVICE}");
-                    Invalid::new(&format!("triggers.{name}"), problem)
-                })?;
-            }
-        }
-    }
-    for (name, Trigger { logic, findings, selector, is_before, .. }) in triggers {
+    for (name, trigger @ Trigger { logic, findings, selector, is_before, .. }) in triggers {
         let sinks =
             logic.sinks.iter().filter(|sink| !sink.takes_alerts).map(|sink| Way::Sink(sink.name.clone()));
         let renames = *is_before && logic.into.is_some() && logic.alert.is_none();
@@ -67,11 +59,12 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
         let outputs = sinks
             .chain(onward)
             .flat_map(|way| findings.writes.iter().map(move |pattern| (way.clone(), pattern)));
-        for (way, pattern) in
-            outputs.chain(logic.late.iter().map(|sink| (Way::Sink(sink.clone()), &logic.path)))
-        {
+        let late = logic.late.iter().map(|sink| (Way::Sink(sink.clone()), &logic.path));
+        let streams = config.streams_fed_by(trigger);
+        let streams = streams.iter().map(|(stream, series)| (Way::Stream((*stream).clone()), series));
+        for (way, pattern) in outputs.chain(late).chain(streams) {
             feedback.add_pattern(name, &way, pattern).map_err(|around| {
-                let (Way::Sink(through) | Way::Onward(through)) = &way;
+                let (Way::Sink(through) | Way::Onward(through) | Way::Stream(through)) = &way;
                 Invalid::new(
                     &format!("triggers.{name}"),
                     format!("its output {pattern} comes back to it through {through} ({around}); {ADVICE}"),
@@ -83,9 +76,17 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
 }
 
 impl Config {
-    /// Whether what a sink is sent becomes series of a database or a source.
+    /// Whether what a sink is sent becomes the same series of a database or a source.
     pub fn comes_back(&self, sink: &String) -> bool {
-        self.sinks.get(sink).is_some_and(|sink| sink.writes_back()) || !reached(self, sink).is_empty()
+        let keeps_paths = |source: &&String| !self.streams.contains_key(*source);
+        self.sinks.get(sink).is_some_and(|sink| sink.writes_back())
+            || reached(self, sink).iter().any(keeps_paths)
+    }
+
+    /// Each with a pattern for its series.
+    pub fn streams_fed_by<'a>(&'a self, trigger: &'a Trigger) -> Vec<(&'a String, Pattern)> {
+        let sources = trigger.sinks.iter().flat_map(|sink| reached(self, sink));
+        sources.filter_map(|name| Some((name, self.sources.get(name)?.only()?))).collect()
     }
 }
 

@@ -161,8 +161,16 @@ impl Written {
             _ if fields.all().is_empty() => Ok(&FieldType::String),
             found => found
                 .map(|(_, field)| &field.kind)
-                .ok_or_else(|| format!("{name} is not a field{}", fields.suggest(name))),
+                .ok_or_else(|| format!("{name:.100} is not a field{}", fields.suggest(name))),
         };
+        if self
+            .key
+            .as_ref()
+            .zip(self.timestamp.as_ref())
+            .is_some_and(|(key, time)| key.eq_ignore_ascii_case(time))
+        {
+            return Err(Invalid::new("key", "is the TIMESTAMP field; it must name the device"));
+        }
         match self.key.as_deref().map(kind_of) {
             Some(Err(problem)) => warnings.push(format!("KEY has no effect: {problem}")),
             Some(Ok(kind)) if !kind.is_scalar() => {

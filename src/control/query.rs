@@ -106,8 +106,11 @@ impl Watcher {
         } else if let Seen::Missed(count) = seen {
             return lines.push(&Line::Missed(count));
         }
-        let mut out = |row: &[u8]| {
-            lines.push_row(row);
+        let mut out = |row: Option<&[u8]>| {
+            match row {
+                Some(row) => lines.push_row(row),
+                None => lines.push(&Line::Warning("a row of more than 64 MiB is left out".into())),
+            }
             *rows_left -= 1;
             *rows_left > 0 && !lines.cancelled.is_cancelled()
         };

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 use tracing::info;
 
-use super::definitions::stream_path;
+use super::definitions::{SetAside, stream_path};
 use super::wire::Reply;
-use super::{Caller, Control, Refusal, View};
+use super::{Caller, Control, Refusal, View, triggers};
 use crate::config::{Config, Privilege, StreamInfo, place_of};
 use crate::runtime::Intent;
 use crate::source::{SourceSettings, mqtt};
@@ -128,6 +128,9 @@ impl Control {
             .triggers
             .iter()
             .filter(|(_, trigger)| trigger.selector.sees(name) && trigger.selector.path.overlaps(&path));
+        let (seen, unseen): (Vec<_>, Vec<_>) =
+            fed.partition(|(_, trigger)| caller.may(&triggers::SEEING, &trigger.selector.path));
+        let unseen = (!unseen.is_empty()).then(|| format!("{} that you may not see", unseen.len()));
         let connected_to = self.lock()?.runtime.connected_to(name);
         let facts: [(&str, Json); 11] = [
             (
@@ -143,7 +146,7 @@ impl Control {
             ("points_in", metrics.source.points_in.get().into()),
             ("points_journalled", metrics.source.journalled.get().into()),
             ("last_error", metrics.last_error.get().into()),
-            ("triggers", fed.map(|(name, _)| name.as_str()).collect()),
+            ("triggers", seen.into_iter().map(|(name, _)| name.clone()).chain(unseen).collect()),
         ];
         let rows = facts.into_iter().map(|(name, value)| json!({ "name": name, "value": value }));
         Ok(Reply { warnings: info.warnings.clone(), ..Reply::table(&["name", "value"], rows) })
@@ -164,7 +167,9 @@ impl Control {
         });
         let set_aside =
             view.set_aside.iter().filter(|one| one.kind == Record::Stream && caller.may(&SEEING, &one.path));
-        let set_aside = set_aside.map(|one| json!({ "name": one.name, "state": "invalid", "defined_in": "sql", "last_error": one.problem }));
+        let set_aside = set_aside.map(|SetAside { name, problem, .. }| {
+            json!({ "name": name, "state": "invalid", "defined_in": "sql", "last_error": problem })
+        });
         Ok(Reply::table(&["name", "state", "defined_in", "last_error"], running.chain(set_aside)))
     }
 }

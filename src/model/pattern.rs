@@ -112,7 +112,10 @@ impl Pattern {
 
     /// Covers the measurement `name` of the devices that it matches, where it may not do so itself.
     pub fn sibling(&self, name: &str) -> Option<Self> {
-        let (_, device) = self.steps.split_last().filter(|(last, _)| **last != Step::AnyDepth)?;
+        let (_, device) = self
+            .steps
+            .split_last()
+            .filter(|(last, device)| **last != Step::AnyDepth && !device.is_empty())?;
         Some(Self { steps: [device, &[Step::Name(path::unquote(name).into())]].concat() })
     }
 

@@ -10,7 +10,7 @@ use serde::de::{self, DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub use file::{FilePath, ReadFiles};
-pub use secret::{Secret, Secrets, is_secret, shown};
+pub use secret::{Secret, Secrets, is_secret, secret_start, shown};
 
 /// Longer than anything a setting needs, and short enough to add to any clock.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
@@ -36,13 +36,16 @@ impl Invalid {
 
 /// The end of a sentence about a name that is not among the `known`.
 pub fn suggest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let known: Vec<_> = known.collect();
+    // Comparing two names takes the product of their lengths.
+    const MAX_LEN: usize = 100;
+    let (name, known) =
+        (format!("{name:.MAX_LEN$}"), Vec::from_iter(known.filter(|known| known.len() <= MAX_LEN)));
     let scored = known
         .iter()
         .map(|candidate| (strsim::jaro_winkler(&name.to_lowercase(), &candidate.to_lowercase()), candidate));
     match scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, closest)) => format!("; did you mean `{closest}`?"),
-        None if known.is_empty() => String::new(),
+        None if known.is_empty() || known.len() > MAX_LEN => String::new(),
         None => format!("; expected one of: {}", known.join(", ")),
     }
 }

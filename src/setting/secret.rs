@@ -7,8 +7,20 @@ use serde::Deserialize;
 use url::{Position, Url};
 
 const MASK: &str = "******";
-const TELLING_WORDS: [&str; 8] =
-    ["passw", "pwd", "secret", "token", "credential", "apikey", "privatekey", "authoriz"];
+const TELLING_WORDS: [&str; 12] = [
+    "passw",
+    "pwd",
+    "secret",
+    "token",
+    "credential",
+    "apikey",
+    "api_key",
+    "api-key",
+    "privatekey",
+    "private_key",
+    "private-key",
+    "authoriz",
+];
 /// A shorter secret would mask parts of ordinary words and numbers.
 const MIN_SOUGHT_LEN: usize = 4;
 
@@ -38,15 +50,23 @@ impl PartialEq for Secret {
 
 /// As far as an attribute's name tells.
 pub fn is_secret(name: &str) -> bool {
-    let name = name.to_lowercase().replace(['_', '-'], "");
+    let name = name.to_ascii_lowercase();
     TELLING_WORDS.iter().any(|word| name.contains(word))
+}
+
+/// Where a secret could begin at the earliest, in text of any kind.
+pub fn secret_start(text: &str) -> Option<usize> {
+    let text = text.to_ascii_lowercase();
+    TELLING_WORDS.iter().chain(&["://"]).filter_map(|word| Some(text.find(word)? + word.len())).min()
 }
 
 /// An attribute's value as it may be shown. A URL ends at its port.
 pub fn shown<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
-    match Url::parse(value).ok().filter(Url::has_host) {
+    let is_clear = |url: &Url| url.has_host() && !url[Position::AfterPort..].contains('@');
+    match Url::parse(value).ok().filter(is_clear) {
         _ if is_secret(name) => MASK.into(),
         Some(url) => format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPort]).into(),
+        None if value.contains("://") => MASK.into(),
         None => value.into(),
     }
 }
@@ -66,5 +86,20 @@ impl Secrets {
 
     pub fn mask(&self, text: &str) -> String {
         self.0.iter().fold(text.into(), |text, (secret, shown)| text.replace(secret, shown))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_shown_up_to_its_port_or_not_at_all() {
+        assert_eq!(shown("url", "https://u:hunter2@host:8/hunter2?k=hunter2"), "https://host:8");
+        for unclear in
+            ["jdbc:iotdb://u:hunter2@host/", "http://u:12#34@host/a", "http://a:1,http://b:2/hunter2"]
+        {
+            assert_eq!(shown("url", unclear), MASK);
+        }
     }
 }

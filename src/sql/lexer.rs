@@ -39,6 +39,7 @@ impl Kind<'_> {
 #[derive(Debug, Clone)]
 pub(super) struct Token<'a> {
     pub at: usize,
+    pub end: usize,
     pub kind: Kind<'a>,
 }
 
@@ -67,7 +68,7 @@ pub(super) fn tokens(text: &str, mut dialect: Dialect) -> impl Iterator<Item = R
             dialect = Dialect::Stream;
         }
         (rest, previous) = (after, kind.clone());
-        Some(Ok(Token { at, kind }))
+        Some(Ok(Token { at, end: text.len() - after.len(), kind }))
     })
 }
 
@@ -147,7 +148,7 @@ fn number(text: &str) -> Result<(Kind<'_>, &str), String> {
     let (number, rest) = text.split_at(text.find(ends).unwrap_or(text.len()));
     match number.parse::<f64>() {
         Ok(value) if value.is_finite() => Ok((Kind::Number(number), rest)),
-        _ => Err(format!("{number:.40} is not a number; a name that starts with a digit needs backquotes")),
+        _ => Err("this is not a number; a name that starts with a digit needs backquotes".into()),
     }
 }
 

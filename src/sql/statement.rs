@@ -7,7 +7,8 @@ use crate::model::{Pattern, path};
 use crate::setting::suggest;
 
 const MAX_COLUMNS: usize = 1000;
-const VERBS: [&str; 9] = ["CREATE", "DROP", "START", "STOP", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "SELECT"];
+pub(super) const VERBS: [&str; 9] =
+    ["CREATE", "DROP", "START", "STOP", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "SELECT"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Statement {
@@ -208,7 +209,7 @@ impl Parser<'_> {
         };
         // Kuiper's command line has the rest in the shell's quotes.
         let (fields, options) = match self.tokens.next_if(|token| matches!(token.kind, Kind::Text(_))) {
-            Some(Token { at, kind: Kind::Text(quoted) }) => {
+            Some(Token { at, kind: Kind::Text(quoted), .. }) => {
                 let moved = |inside: usize| inside + at + 1;
                 let parsed = Parser::whole(&quoted, Dialect::Stream, "the closing quote", body);
                 let (fields, options) = parsed.map_err(|error| SqlError { at: moved(error.at), ..error })?;

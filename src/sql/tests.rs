@@ -84,6 +84,12 @@ fn nesting_and_length_are_limited() {
 fn typed_text_is_split_at_semicolons_outside_quotes_and_comments() {
     let (ended, rest) = split_statements("SHOW STREAMS;; -- a;\nSELECT ';' FROM root.`;`; CREATE 'a;");
     assert_eq!((ended, rest), (vec!["SHOW STREAMS;", "-- a;\nSELECT ';' FROM root.`;`;"], " CREATE 'a;"));
+    let (ended, rest) =
+        split_statements("DROP TRIGGER t\n ON k.t\nSTOP TRIGGER\nstop\n  SELECT * FROM s\n\nLIMIT 1");
+    assert_eq!(
+        (ended, rest),
+        (vec!["DROP TRIGGER t\n ON k.t", "STOP TRIGGER\nstop"], "SELECT * FROM s\n\nLIMIT 1")
+    );
     for (text, expected) in [
         ("SHOW TRIGGERS", true),
         ("SHOW X Y", true),
@@ -103,6 +109,9 @@ fn secrets_are_masked_also_in_text_that_does_not_parse() {
         "CREATE TRIGGER t AFTER INSERT ON root WITH ('user' = 'u', 'password' 'hunter2",
         "CREATE TRIGGER t AFTER INSERT ON root WITH ('user' = 'u', 'endpoint' = 'http://h/hunter2')",
         "CREATE TRIGGER t AFTER INSERT ON root WITH ('user' = 'u' ? 'password' = 'hunter2')",
+        "CREATE TRIGGER t AFTER INSERT ON root WITH ('user' = 'u', -- 'password' = 'hunter2',\n 'a' = 'b')",
+        "CREATE TRIGGER t AFTER INSERT ON root WITH ('user' = 'u', 'a' = 'b, 'password' = 'it's-hunter2')",
+        "CREATE STREAM s /* 'user' = 'u' */ '() WITH (password=\"hunter2\")'",
     ] {
         let shown = masked(text);
         assert!(

@@ -1,61 +1,73 @@
 //! What a prompt needs to know of text that may not parse.
 
-use super::lexer::{Dialect, Kind, Token, tokens};
-use super::{Statement, parse_statement};
-use crate::setting::is_secret;
+use std::ops::Range;
 
-/// The statements that a semicolon has ended, and the rest if it is more than comments.
+use super::lexer::{Dialect, Kind, Token, tokens};
+use super::statement::VERBS;
+use super::{Statement, parse_statement};
+use crate::setting::{is_secret, secret_start};
+
+/// The statements that have ended, and the rest if it is more than comments.
+///
+/// One ends at a semicolon or, if it is whole, where a line begins the next.
 pub fn split_statements(mut text: &str) -> (Vec<&str>, &str) {
     let mut ended = Vec::new();
     let all = |text| tokens(text, Dialect::Statement);
-    // Each statement is read anew, since its first words choose its dialect.
-    while let Some(end) = all(text).map_while(Result::ok).find(|token| token.kind.is(";")) {
-        let (statement, rest) = text.split_at(end.at + 1);
+    loop {
+        let end_at = |token: Token<'_>| {
+            let before = text.get(..token.at)?;
+            let begins_one = || {
+                VERBS.iter().any(|verb| token.kind.is(verb))
+                    && before.trim_end_matches([' ', '\t']).ends_with('\n')
+            };
+            if token.kind.is(";") {
+                Some(token.end)
+            } else {
+                (begins_one() && parse_statement(before).is_ok()).then_some(token.at)
+            }
+        };
+        // Each statement is read anew, since its first words choose its dialect.
+        let Some(end) = all(text).map_while(Result::ok).find_map(end_at) else {
+            return (ended, if all(text).next().is_some() { text } else { "" });
+        };
+        let (statement, rest) = text.split_at(end);
         ended.extend(all(statement).nth(1).map(|_| statement.trim()));
         text = rest;
     }
-    (ended, if all(text).next().is_some() { text } else { "" })
 }
 
-/// The same text, and of the same length, with stars for the values of attributes that may be secret.
+/// The same text, and of the same length, with stars for what may be secret.
 pub fn masked(text: &str) -> String {
-    let (mut shown, mut is_next_secret, mut secret_from) = (text.to_owned(), false, None);
-    let mut hide = |from: Option<usize>, to: usize| {
-        if let Some((from, secret)) = from.and_then(|from| Some((from, text.get(from..to)?.trim_end()))) {
-            shown.replace_range(from..from + secret.len(), &"*".repeat(secret.len()));
-        }
+    let mut shown = text.to_owned();
+    let mut hide = |part: Range<usize>, is_all_secret: bool| {
+        let Some(written) = text.get(part.clone()) else { return };
+        let Some(start) = is_all_secret.then_some(0).or_else(|| secret_start(written)) else { return };
+        let stars = written.bytes().skip(start).map(|byte| if byte == b'\n' { '\n' } else { '*' });
+        shown.replace_range(part.start + start..part.end, &String::from_iter(stars));
     };
-    for token in tokens(text, Dialect::Statement) {
-        let Token { at, kind } = match token {
-            Ok(token) => token,
-            // Nothing can be told of what follows.
-            Err(error) => {
-                secret_from.get_or_insert(
-                    error.at
-                        + text
-                            .get(error.at..)
-                            .and_then(|rest| rest.find([' ', '=']))
-                            .filter(|_| !is_next_secret)
-                            .unwrap_or(0),
-                );
-                break;
+    // In text that does not parse, nothing tells where a value ends.
+    let sound =
+        parse_statement(text).ok().into_iter().flat_map(|_| tokens(text, Dialect::Statement).flatten());
+    let (mut read_until, mut is_next_secret) = (0, false);
+    for Token { at, end, kind } in sound {
+        hide(read_until..at, false);
+        read_until = end;
+        is_next_secret = match &kind {
+            Kind::Symbol(symbol) => is_next_secret && *symbol == "=",
+            Kind::Text(_) | Kind::Number(_) if is_next_secret => {
+                hide(at..end, true);
+                false
             }
+            Kind::Text(text) if text.contains(['=', ':']) => {
+                hide(at..end, false);
+                is_secret(text)
+            }
+            Kind::Text(key) | Kind::Backquoted(key) => is_secret(key),
+            Kind::Word(key) => is_secret(key),
+            Kind::Number(_) | Kind::Path(_) => false,
         };
-        hide(secret_from.take(), at);
-        match &kind {
-            Kind::Symbol(_) => continue,
-            Kind::Text(text) if text.contains("://") => secret_from = Some(at),
-            _ if is_next_secret => secret_from = Some(at),
-            _ => {}
-        }
-        is_next_secret = secret_from.is_none()
-            && match &kind {
-                Kind::Word(key) => is_secret(key),
-                Kind::Text(key) | Kind::Backquoted(key) => is_secret(key),
-                _ => false,
-            };
     }
-    hide(secret_from, text.len());
+    hide(read_until..text.len(), false);
     shown
 }
 

@@ -13,6 +13,8 @@ use crate::sql::{FieldType, Fields};
 /// Whole numbers up to this are exact as floats.
 const MAX_EXACT: f64 = (1u64 << 53) as f64;
 
+const BYTES_PER_VALUE: usize = 32;
+
 pub(super) struct Conformer<'a> {
     stream: &'a Stream,
     budget: Budget,
@@ -86,6 +88,9 @@ impl<'a> Conformer<'a> {
         }
         let members = fields.all().iter().zip(slots).map(|(field, (_, sent))| {
             let fitted = self.within(field.name.as_str().into(), |this| {
+                // What the message did not bring costs as much as if it had.
+                let added = field.name.len() + field.default.as_ref().map_or(0, Value::heap_len);
+                this.budget.spend(if sent.is_none() { added / BYTES_PER_VALUE } else { 0 })?;
                 match sent.or_else(|| Some(Datum::Scalar(field.default.as_ref()?.borrowed()))) {
                     Some(sent) => this.fit(sent, &field.kind),
                     None if this.stream.is_strict => Err(this.at("is missing")),
@@ -116,7 +121,9 @@ impl<'a> Conformer<'a> {
         };
         if fitted.is_none() {
             let problem = || self.at(&format!("{sent} that does not fit the type {}", kind.name()));
-            if self.stream.is_strict {
+            // Without its key, a row would pass for another device's.
+            let is_the_key = matches!((self.place.as_slice(), &self.stream.key), ([name], Some(key)) if name.eq_ignore_ascii_case(key));
+            if self.stream.is_strict || is_the_key {
                 return Err(problem());
             } else if self.misfits.first.is_none() {
                 self.misfits.first = Some(problem());

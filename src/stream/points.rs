@@ -45,7 +45,7 @@ impl Stream {
             (Some(name), _) => return Err(format!("field {name}: the row's time is missing or unreadable")),
         };
         let device = match key {
-            Some(Datum::Scalar(key)) if !key.text().is_empty() => {
+            Some(Datum::Scalar(key)) => {
                 format!("{root}.{}", path::quote(&key.text()))
             }
             Some(Datum::List(_) | Datum::Struct(_)) => return Err("the KEY is a list or an object".into()),

@@ -52,6 +52,8 @@ fn the_key_and_structs_extend_the_path_and_an_array_is_one_point() {
         "root.s.tags@9=[]",
     ];
     assert_eq!(points(&stream, rows.to_string()).unwrap(), expected);
+    assert_refused(&stream, r#"{"id": {}, "at": 1}"#, "field id: an object that does not fit");
+    assert_eq!(points(&stream, r#"{"id": "", "at": 1, "tags": []}"#).unwrap(), ["root.s.``.tags@1=[]"]);
     assert_refused(
         &stream,
         r#"[{"at": 1}, {"at": "soon"}]"#,
@@ -142,6 +144,10 @@ fn times_follow_java_s_and_kuiper_s_pattern_letters() {
         ("yyyyMMddHHmmssX", "20250603140508Z", Some("2025-06-03T14:05:08Z")),
         ("EEE, d MMM yy h:mm a Z", "Tue, 3 Jun 25 2:05 PM -0100", Some("2025-06-03T15:05:00Z")),
         ("YYYY-MM-dd", "2025-06-03", Some("2025-06-03T00:00:00Z")),
+        ("yyyyMMddHHmmssSSS", "20250603140508250", Some("2025-06-03T14:05:08.25Z")),
+        ("dd/MM/yyyy", "2025-06-03T14:05:00", Some("2025-06-03T14:05:00Z")),
+        ("dd/MM/yyyy", "2025-06-03T14:05:00[Europe/Berlin]", None),
+        ("dd/MM/yyyy", "03/06/25", None),
         ("dd/MM/yyyy", "06/30/2025", None),
         ("yyyy-dd-MM", "2025-06-30", None),
     ] {
@@ -160,6 +166,14 @@ fn delimited_text_has_quotes_a_header_and_any_line_ends() {
     let expected = ["root.s.n@7=1", "root.s.t@7=a;b", "root.s.n@7=2", "root.s.t@7="];
     assert_eq!(points(&typed, "1;\"a;b\"\n 2;").unwrap(), expected);
     assert_eq!(points(&typed, "\u{feff}T;n\r\n\"a;b\";1\r\n \r\n;2;\r\n").unwrap(), expected);
+    assert_eq!(points(&typed, "x;t;n\n0;\"a;b\";1\n0;;2").unwrap(), expected);
+    assert_eq!(points(&Stream { is_strict: false, ..typed.clone() }, "t\n5").unwrap(), ["root.s.t@7=5"]);
+    assert_eq!(
+        points(&Stream { fields: parse_fields("t string").unwrap(), ..typed.clone() }, "T").unwrap(),
+        ["root.s.t@7=T"]
+    );
+    assert_refused(&typed, "1;a\n2;\"12 inch\n3;ok", "line 2: a quote is never closed");
+    assert_refused(&typed, "n;N\n1;2", "names a field twice");
     assert_refused(&typed, "1;a;b", "3 cells, but 2 fields");
     assert_refused(&typed, "1;a\n;b", "row 2: field n: is missing");
     assert_eq!(
@@ -201,6 +215,8 @@ fn nesting_and_size_are_limited_in_every_format() {
     );
     let wide = Vec::from_iter((0..2000).map(|number| format!("f{number} float"))).join(",");
     assert_refused(&stream(&wide, false), format!("[{}{{}}]", "{},".repeat(1000)), "at most 1000000 values");
+    let defaults = stream(&format!("l array(struct(s string DEFAULT '{}'))", "x".repeat(20_000)), false);
+    assert_refused(&defaults, format!("{{\"l\": [{}{{}}]}}", "{},".repeat(10_000)), "at most 1000000 values");
     assert_refused(&avro(record(json!("r"))), [0], "nests at most 32 deep");
     let huge_count = [0xfe, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
     assert_refused(

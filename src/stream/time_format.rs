@@ -71,15 +71,20 @@ impl TimeFormat {
 
     /// A time without an offset is in UTC. No layout is guessed but ISO 8601, so day and month cannot swap.
     pub(super) fn read(&self, text: &str) -> Option<Timestamp> {
-        let as_told = |format: &String| {
+        let by = |format: &str| {
             let zulu = || strtime::parse(format, format!("{}+00:00", text.strip_suffix('Z')?)).ok();
             let fields = strtime::parse(format, text).ok().or_else(zulu)?;
-            fields.offset().unwrap_or(Offset::UTC).to_timestamp(fields.to_datetime().ok()?).ok()
+            // The library takes `26` for `yyyy`.
+            let time = fields.to_datetime().ok().filter(|time| time.year() >= 1000)?;
+            fields.offset().unwrap_or(Offset::UTC).to_timestamp(time).ok()
         };
-        let civil = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+        let civil =
+            || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok().filter(|_| !text.contains('['))?).ok();
         let iso = || text.parse().ok().or_else(civil).filter(|_| text.contains('-'));
         match &self.0 {
-            Some(format) => as_told(format).or_else(|| text.parse().ok()),
+            Some(format) => by(format)
+                .or_else(|| by(&format.replace("%.f", "%f")))
+                .or_else(|| iso().filter(|_| text.contains('T'))),
             None => iso(),
         }
     }

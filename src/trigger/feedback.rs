@@ -15,6 +15,8 @@ pub enum Way {
     Sink(String),
     /// From a BEFORE trigger on to the store of this source.
     Onward(String),
+    /// Into this stream, whose series do not follow from those that were published.
+    Stream(String),
 }
 
 #[derive(Debug)]

@@ -1,6 +1,5 @@
 //! A live query's columns and filter: points or rows in, JSON objects out.
 
-use super::attributes::Attribute;
 use super::expression::{Compiler, Expression, Level, Scope};
 use crate::model::{Batch, Pattern, Selection, Value, put_text, put_value};
 use crate::sql::{self, FieldType, Fields, Form, Select, SqlError};
@@ -8,8 +7,11 @@ use crate::stream::{Datum, Stream};
 
 const POINT_COLUMNS: [&str; 4] = ["device", "measurement", "timestamp", "value"];
 
-/// Takes a row's JSON, and returns whether more are wanted.
-type Out<'a> = &'a mut dyn FnMut(&[u8]) -> bool;
+/// For a row's JSON, and for the lists and structs that go into it.
+const MAX_ROW_LEN: usize = 64 << 20;
+
+/// Takes a row's JSON, or `None` for one that is too large. Returns whether more are wanted.
+type Out<'a> = &'a mut dyn FnMut(Option<&[u8]>) -> bool;
 
 struct Projection {
     columns: Vec<(String, Expression)>,
@@ -41,7 +43,7 @@ impl Projection {
     }
 
     /// `whole` gives a column's JSON where that is more than a value. One of the wrong type is null.
-    fn render(&self, scope: &Scope<'_>, whole: impl Fn(usize) -> Option<String>) -> Vec<u8> {
+    fn render(&self, scope: &Scope<'_>, whole: impl Fn(usize) -> Option<String>) -> Option<Vec<u8>> {
         let mut json = Vec::new();
         for (number, (heading, expression)) in self.columns.iter().enumerate() {
             json.push(if number == 0 { b'{' } else { b',' });
@@ -52,9 +54,12 @@ impl Projection {
                 (None, Ok(Some(value))) => put_value(&mut json, &value),
                 (None, _) => json.extend_from_slice(b"null"),
             }
+            if json.len() > MAX_ROW_LEN {
+                return None;
+            }
         }
         json.push(b'}');
-        json
+        Some(json)
     }
 
     fn headings(&self) -> Vec<String> {
@@ -114,7 +119,7 @@ impl PointQuery {
                     row,
                     ..Scope::default()
                 };
-                !self.projection.passes(&scope) || out(&self.projection.render(&scope, |_| None))
+                !self.projection.passes(&scope) || out(self.projection.render(&scope, |_| None).as_deref())
             })
         })
     }
@@ -135,8 +140,7 @@ impl RowQuery {
         let projection = Projection::compile(&select.columns, select, &mut compiler, Level::Row)?;
         let named = compiler.needs.fields;
         let bare = select.columns.iter().map(|(_, column)| {
-            let is_name = matches!(column.form, Form::Name(_));
-            named.iter().position(|(at, _)| is_name && *at == column.at)
+            named.iter().position(|(_, steps)| matches!(&column.form, Form::Name(own) if own == steps))
         });
         let resolve = |(at, steps): &(usize, Vec<String>)| {
             let steps = match steps.as_slice() {
@@ -179,17 +183,21 @@ impl RowQuery {
             }
         };
         let found = Vec::from_iter(self.fields.iter().map(find));
-        let values = found.iter().map(|datum| Attribute {
-            value: datum.and_then(Datum::shown).map(|value| value.owned()),
-            ..Attribute::default()
-        });
-        let attributes = Vec::from_iter(values);
-        let scope = Scope { attributes: &attributes, ..Scope::default() };
+        let (mut values, mut len) = (Vec::new(), 0);
+        for datum in &found {
+            let value = datum.and_then(Datum::shown);
+            len += value.as_ref().map_or(0, Value::heap_len);
+            if len > MAX_ROW_LEN {
+                return out(None);
+            }
+            values.push(value);
+        }
+        let scope = Scope { aggregates: &values, ..Scope::default() };
         let whole = |column: usize| Some(found.get((*self.bare.get(column)?)?)?.as_ref()?.json(true));
         match self.projection.passes(&scope) {
             false => true,
-            true if self.bare.is_empty() => out(row.json(true).as_bytes()),
-            true => out(&self.projection.render(&scope, whole)),
+            true if self.bare.is_empty() => out(Some(row.json(true).as_bytes())),
+            true => out(self.projection.render(&scope, whole).as_deref()),
         }
     }
 }

@@ -158,6 +158,11 @@ fn nothing_reaches_beyond_the_granted_path() {
         )
     };
     assert_eq!(call(&sidecar, "hall", &edited("path = 'root.plant.a.b'")).0, 200);
+    assert_eq!(call(&sidecar, "admin", &sql("CREATE STREAM ovens () WITH (DATASOURCE='ovens')")).0, 200);
+    let yaml = std::fs::read_to_string(sidecar.path("mqtt_source.yaml")).unwrap();
+    let port = yaml.rsplit(':').next().unwrap();
+    let into_a_stream =
+        format!("WITH ('protocol' = 'mqtt', 'host' = 'localhost', 'port' = '{port}', 'topic' = 'ovens')");
     let other = |path: &str, rest: &str| sql(&format!("CREATE TRIGGER m AFTER INSERT ON {path} {rest}"));
     for (name, request) in [
         ("hall", sql("STOP TRIGGER all")),
@@ -166,6 +171,7 @@ fn nothing_reaches_beyond_the_granted_path() {
         ("hall", ("replay", json!({ "trigger": "all", "from": "2020-01-01T00:00:00Z" }))),
         ("hall", edited("path = 'root.plant'")),
         ("hall", ("dead-letters", Value::Null)),
+        ("hall", other("root.plant.a", &into_a_stream)),
         ("hall", sql("CREATE STREAM plant () WITH (DATASOURCE='x')")),
         ("hall", other("root.plant.a", "WITH ('sinks' = 'local', 'into' = 'root.other.s')")),
         ("hall", other("root.plant.a", "AS 's.js' WITH ('sinks' = 'local')")),

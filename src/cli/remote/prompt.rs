@@ -14,10 +14,10 @@ use rustyline::{CompletionType, Config, Context, Editor, Helper};
 
 use super::client::{Client, Refused};
 use super::print;
-use super::sql::{self, Input};
+use super::sql;
 use crate::control::wire::Reply;
 use crate::model::path;
-use crate::sql::masked;
+use crate::sql::{is_finished, masked, split_statements};
 
 const HELP: &str = "\
 CREATE TRIGGER name AFTER INSERT ON root.path [AS 'script.js'] WITH ('sinks' = 'hook', 'where' = 'value > 1');
@@ -93,6 +93,18 @@ async fn names(client: &Client) -> anyhow::Result<Names> {
     Ok(names)
 }
 
+/// Adds what was typed or pasted, and takes out the statements that it ends.
+fn take_statements(input: &mut String, typed: &str) -> Vec<String> {
+    let text = std::mem::take(input) + typed;
+    let (mut ended, rest) = split_statements(&text);
+    if !rest.is_empty() && is_finished(rest, typed.trim().is_empty()) {
+        ended.push(rest.trim());
+    } else {
+        input.push_str(rest.trim_start());
+    }
+    ended.into_iter().map(String::from).collect()
+}
+
 fn history_file() -> Option<PathBuf> {
     let home = || Some(std::env::home_dir()?.join(".local/state"));
     let folder = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("afterwrite");
@@ -105,13 +117,13 @@ pub(super) async fn run(client: &Client) -> anyhow::Result<()> {
     editor.set_helper(Some(names(client).await?));
     let _none_yet = history.as_ref().map(|file| editor.load_history(file));
     writeln!(io::stdout(), "Connected to {}. Type `help`, or a statement that ends with `;`.", client.url)?;
-    let mut input = Input::default();
+    let mut input = String::new();
     loop {
         let typed = match editor.readline(if input.is_empty() { "afterwrite> " } else { "         -> " }) {
             Ok(typed) => typed + "\n",
             Err(ReadlineError::Eof) => return Ok(()),
             Err(ReadlineError::Interrupted) => {
-                input.take_rest();
+                input.clear();
                 continue;
             }
             Err(cause) => return Err(cause.into()),
@@ -120,7 +132,7 @@ pub(super) async fn run(client: &Client) -> anyhow::Result<()> {
             "quit" | "exit" if input.is_empty() => return Ok(()),
             "help" | "?" if input.is_empty() => writeln!(io::stdout(), "{HELP}")?,
             _ => {
-                for statement in Vec::from_iter(typed.lines().flat_map(|line| input.add(line))) {
+                for statement in take_statements(&mut input, &typed) {
                     editor.add_history_entry(masked(&statement))?;
                     let _read_only = history.as_ref().map(|file| editor.append_history(file));
                     tokio::select! {

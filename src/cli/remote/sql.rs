@@ -7,10 +7,7 @@ use anyhow::anyhow;
 use super::client::{Answer, Client, Connection, Refused};
 use super::{print, prompt};
 use crate::control::wire::{Line, Problem, Reply, SqlRequest};
-use crate::sql::{SqlError, is_finished, masked, split_statements};
-
-/// Above what one statement may have.
-const MAX_PENDING_LEN: usize = 300 << 10;
+use crate::sql::{SqlError, masked, split_statements};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,40 +24,11 @@ pub async fn sql(arguments: Arguments) -> anyhow::Result<()> {
         [] => io::read_to_string(io::stdin())?,
         words => words.join(" "),
     };
-    let mut input = Input::default();
-    let statements = Vec::from_iter(text.lines().flat_map(|line| input.add(line)));
-    for statement in statements.into_iter().chain(input.take_rest()) {
-        run(&client, &statement).await?;
+    let (ended, rest) = split_statements(&text);
+    for statement in ended.into_iter().chain(Some(rest.trim()).filter(|rest| !rest.is_empty())) {
+        run(&client, statement).await?;
     }
     Ok(())
-}
-
-/// Gathers lines into statements.
-#[derive(Default)]
-pub(super) struct Input {
-    pending: String,
-}
-
-impl Input {
-    /// Returns the statements that this line ends.
-    pub fn add(&mut self, line: &str) -> Vec<String> {
-        let text = format!("{}{line}\n", self.pending);
-        let (ended, rest) = split_statements(&text);
-        let mut ended = Vec::from_iter(ended.into_iter().map(String::from));
-        self.pending = rest.trim_start().into();
-        if self.pending.len() > MAX_PENDING_LEN || is_finished(rest, line.trim().is_empty()) {
-            ended.extend(self.take_rest());
-        }
-        ended
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.pending.is_empty()
-    }
-
-    pub fn take_rest(&mut self) -> Option<String> {
-        Some(std::mem::take(&mut self.pending).trim().to_owned()).filter(|rest| !rest.is_empty())
-    }
 }
 
 pub(super) async fn ask(client: &Client, statement: &str) -> anyhow::Result<Answer> {
@@ -96,6 +64,7 @@ async fn follow(client: &Client, mut answer: Answer) -> anyhow::Result<()> {
             _ if client.prints_json => print::json(&line)?,
             Line::Columns(_) => writeln!(io::stderr(), "Watching. Ctrl-C ends the query.")?,
             Line::Row(row) => writeln!(io::stdout(), "{}", row.get())?,
+            Line::Warning(warning) => print::warning(warning)?,
             Line::Missed(count) => print::warning(&format!(
                 "the query is too slow, and has missed {count} points or messages here"
             ))?,

@@ -130,6 +130,7 @@ fn a_stream_that_cannot_work_is_refused() {
         ("", r#"FORMAT="xml""#, "expected one of: json, avro, delimited, binary"),
         ("", r#"url="tcp://b""#, "unknown option"),
         ("", r#"TYPE="kafka""#, "type: unknown value"),
+        ("", r#"TIMESTAMP="a", KEY="a""#, "is the TIMESTAMP field"),
         ("at datetime", r#"TIMESTAMP="ts""#, "ts is not a field"),
         ("", r#"TIMESTAMP_FORMAT="HH:mm""#, "needs a year"),
         ("a bigint", r#"FORMAT="binary""#, "one field of the type bytea"),
@@ -150,7 +151,8 @@ fn a_stream_that_cannot_work_is_refused() {
 fn a_trigger_that_feeds_itself_through_a_stream_is_refused() {
     let looped = "[streams.s]\ndatasource = 'x'\n[triggers.t]\npath = 'root.s'\ninto = 'root.elsewhere.v'\nprotocol = 'mqtt'\nhost = 'a'\ntopic = 'x'";
     let error = Folder::with("Servers: [tcp://a:1883]").load(looped).map(drop).unwrap_err();
-    assert!(error.contains("through the stream s"), "{error}");
+    assert!(error.contains("its output root.s comes back to it through s"), "{error}");
+    Folder::with("Servers: [tcp://a:1883]").load(&looped.replace("'root.s'", "'root.elsewhere'")).unwrap();
 }
 
 #[test]
@@ -179,6 +181,9 @@ fn a_fault_in_kuiper_s_file_is_named_with_its_line_and_without_its_value() {
         ("a: &a\n  qos: 1\nb: *a", "yaml:3: aliases are not supported"),
         ("a:\n  b:\n    c: hunter2", "yaml:3: expected one document"),
         ("qos: 1\n---\nqos: 2", "expected one document"),
+        ("", "names no server"),
+        ("defaults:\n  qos: 0", "did you mean `default`?"),
+        ("default: {password:hunter2}", "password: unknown key"),
         ("server: hunter2", "url: expected a URL"),
     ] {
         let error = Folder::with(yaml).run(statement).map(drop).unwrap_err();

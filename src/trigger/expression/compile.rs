@@ -7,6 +7,9 @@ use crate::setting::suggest;
 use crate::sql::{self, Comparison, Form, SqlError};
 use crate::trigger::summary::Statistic;
 
+const MAX_FIELDS: usize = 1000;
+const MAX_ROW_NAMES: usize = 100;
+
 static VARIABLES: [(&str, Variable); 11] = [
     ("value", Variable::Value),
     ("timestamp", Variable::Timestamp),
@@ -58,7 +61,7 @@ pub struct Needs {
     pub aggregates: Vec<Aggregate>,
     /// Some aggregate is of more than `value` itself.
     pub computed_arguments: bool,
-    /// The fields of a row, each with its place in the text. They are given to it as attributes.
+    /// The fields of a row, each with its first place in the text. Their values take the place of aggregates.
     pub fields: Vec<(usize, Vec<String>)>,
 }
 
@@ -95,12 +98,14 @@ impl<'a> Compiler<'a> {
     }
 
     /// No steps at all stand for the message's topic.
-    fn field(&mut self, at: usize, steps: &[String]) -> Node {
-        self.needs.fields.push((at, steps.into()));
-        Node::Variable(Variable::Attribute(Listed {
-            place: self.needs.fields.len() - 1,
-            name: steps.join("."),
-        }))
+    fn field(&mut self, at: usize, steps: &[String]) -> Compiled {
+        let known = self.needs.fields.iter().position(|(_, known)| known == steps);
+        let place = known.unwrap_or(self.needs.fields.len());
+        if place == MAX_FIELDS {
+            return Err(SqlError::new(at, format!("a query names at most {MAX_FIELDS} fields")));
+        }
+        self.needs.fields.extend(known.is_none().then(|| (at, steps.into())));
+        Ok(Node::Variable(Variable::Aggregate(place)))
     }
 
     fn truth(&mut self, parsed: &sql::Expression, level: Level) -> Compiled {
@@ -132,7 +137,7 @@ impl<'a> Compiler<'a> {
         let mut boxed = |parsed: &sql::Expression| self.node(parsed, level).map(Box::new);
         Ok(match &parsed.form {
             Form::Literal(value) => Node::Constant(value.clone()),
-            Form::Name(steps) if level == Level::Row => self.field(parsed.at, steps),
+            Form::Name(steps) if level == Level::Row => self.field(parsed.at, steps)?,
             Form::Call(name, arguments)
                 if level == Level::Row && matches!(name.as_str(), "meta" | "mqtt") =>
             {
@@ -140,7 +145,7 @@ impl<'a> Compiler<'a> {
                     [sql::Expression { form: Form::Name(key), .. }]
                         if key.concat().eq_ignore_ascii_case("topic") =>
                     {
-                        self.field(parsed.at, &[])
+                        self.field(parsed.at, &[])?
                     }
                     _ => {
                         return Err(SqlError::new(parsed.at, "of a message's metadata there is meta(topic)"));
@@ -237,6 +242,9 @@ impl<'a> Compiler<'a> {
                 )?
             }
         };
+        if self.needs.columns.len() > MAX_ROW_NAMES {
+            return Err(format!("`row.` names at most {MAX_ROW_NAMES} measurements"));
+        }
         use Variable::{KeptTimestamp, KeptValue, PreviousTimestamp, PreviousValue, Row};
         let is_earlier = matches!(variable, PreviousValue | PreviousTimestamp | KeptValue | KeptTimestamp);
         self.needs.earlier_points |= is_earlier;

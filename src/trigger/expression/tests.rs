@@ -196,7 +196,7 @@ fn an_error_points_at_its_column() {
         ("true && true", "column 6: write AND"),
         ("value = 'a", "column 9: this ' is never closed"),
         ("value = NULL", "column 9: a comparison with NULL never holds"),
-        ("value > 10s", "column 9: 10s is not a number"),
+        ("value > 10s", "column 9: this is not a number"),
         ("value + 'a'", "column 9: expected a number"),
         ("true AND value + 1", "column 10: expected a condition"),
         ("1 + sqr(2)", "column 5: unknown function `sqr`; did you mean `sqrt`?"),

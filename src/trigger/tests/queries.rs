@@ -12,7 +12,9 @@ fn rows_of(fields: &str, query: &str, payload: &str) -> Result<String, String> {
     let (stream, mut rows) = (config.sources["s"].stream().unwrap(), Vec::new());
     let query = RowQuery::new(&select(query), stream, Some("t")).map_err(|error| error.problem)?;
     for row in stream.rows(payload.as_bytes()).unwrap().rows {
-        query.take(&row, "x", &mut |row| std::io::Write::write_all(&mut rows, row).is_ok());
+        query.take(&row, "x", &mut |row| {
+            std::io::Write::write_all(&mut rows, row.unwrap_or(b"too large")).is_ok()
+        });
     }
     Ok(String::from_utf8(rows).unwrap())
 }
@@ -55,8 +57,29 @@ fn a_query_of_a_path_has_a_row_for_each_point_and_knows_all_that_it_reads() {
     let points = [("root.sg.d.a", 1, 1), ("root.sg.d.a", 2, 2), ("root.sg.d.b", 2, 5)]
         .map(|(series, time, value)| (series, time, Value::Int64(value)));
     for batch in batches_of(&points).iter() {
-        query.take(&batch, &mut |row| std::io::Write::write_all(&mut rows, row).is_ok());
+        query.take(&batch, &mut |row| {
+            std::io::Write::write_all(&mut rows, row.unwrap_or(b"too large")).is_ok()
+        });
     }
     assert_eq!(str::from_utf8(&rows), Ok(r#"{"series":"root.sg.d.a","sum":7}"#));
     assert_eq!(Vec::from_iter(query.reach.iter().map(ToString::to_string)), ["root.sg.*.b", "root.sg.*.a"]);
+}
+
+#[test]
+fn a_query_s_names_and_rows_are_limited() {
+    let list = |count: usize, item: fn(usize) -> String| Vec::from_iter((0..count).map(item)).join(",");
+    let payload = format!(r#"{{"a": "{}"}}"#, "x".repeat(200_000));
+    let often = format!("SELECT 1 FROM s WHERE 'y' IN ({}) OR true", list(50_000, |_| "a".into()));
+    assert_eq!(rows_of("", &often, &payload).unwrap(), r#"{"1":1}"#);
+    let wide = format!("SELECT {} FROM s", list(1000, |number| format!("a AS a{number}")));
+    assert_eq!(rows_of("", &wide, &payload).unwrap(), "too large");
+    let many = |from: &str, item| format!("SELECT 1 FROM {from} WHERE 1 IN ({})", list(1001, item));
+    assert!(
+        rows_of("", &many("s", |number| format!("a{number}")), "{}")
+            .unwrap_err()
+            .contains("at most 1000 fields")
+    );
+    let error =
+        PointQuery::new(&select(&many("root", |number| format!("row.a{number}"))), &"root".parse().unwrap());
+    assert!(error.err().unwrap().problem.contains("at most 100 measurements"));
 }
