@@ -4,7 +4,6 @@
 
 mod backlog;
 mod cohorts;
-mod courier;
 mod delivery;
 mod dispatcher;
 mod engine;

@@ -65,10 +65,14 @@ impl Target {
     /// One that hangs at a former address is given up.
     pub async fn send(&self, message: &Message) -> Result<(), Failure> {
         let (changed, sink) = (self.settings_changed.notified(), self.sink.read().clone());
+        let is_outdated = async {
+            changed.await;
+            tokio::time::sleep(GRACE).await;
+        };
         tokio::select! {
             biased;
             outcome = sink.send(message) => outcome,
-            () = async { changed.await; tokio::time::sleep(GRACE).await } => Err(Failure::retry("the sink's settings have changed")),
+            () = is_outdated => Err(Failure::retry("the sink's settings have changed")),
         }
     }
 

@@ -3,6 +3,10 @@
 //! Logic that has not changed since has its outputs in the journal, and those are taken as they are.
 //! Otherwise it runs anew over the sources' frames, from an empty state.
 
+mod courier;
+mod out;
+mod rerun;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
@@ -12,15 +16,17 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::Runtime;
-use super::courier::Courier;
 use super::engine::Histories;
 use super::routes::configured_settings;
 use crate::config::{Config, Trigger};
 use crate::journal::{Frame, Journal};
 use crate::metrics::Metrics;
-use crate::model::{Audience, Batch, Batches, Heard, Micros, Precision, Selection, Tick, batches, clock_at};
+use crate::model::{Audience, Batch, Batches, Micros, Selection, batches, clock_at};
 use crate::store::RouteName;
-use crate::trigger::{Arrival, Definition, Outlet, Pause, Stage, StageDefinition, Surroundings};
+use crate::trigger::{Definition, Pause, Stage, StageDefinition, Surroundings};
+use courier::Courier;
+use out::Out;
+use rerun::Rerun;
 
 const SETTLE_POLL: Duration = Duration::from_millis(10);
 
@@ -100,7 +106,9 @@ impl Runtime {
         };
         let mut warnings = if is_recorded { Vec::new() } else { self.left_out(config, trigger, from) };
         if stage.is_some() {
-            warnings.push("the logic runs anew from an empty state, since it has not been running as it is now since then".into());
+            warnings.push(
+                "the logic runs anew from an empty state, as it is newer than the replay's start".into(),
+            );
         }
         let (mut couriers, targets) = (BTreeMap::new(), self.delivery.routes.targets());
         for sink in trigger.sinks.iter().filter(|_| !is_dry) {
@@ -185,7 +193,7 @@ impl Replay {
             .map(|stage| Stage::new(stage, &surroundings))
             .transpose()
             .map_err(|problem| anyhow!(problem))?;
-        let mut rerun = stage.map(|stage| Rerun { stage, heard: None, source: String::new() });
+        let mut rerun = stage.map(Rerun::new);
         let (mut selection, mut found_bytes) = (Selection::new([&self.trigger.selector.path]), 0);
         for frame in self.journal.reader().frames(self.offsets.clone()).take_while(|_| !abort.is_cancelled())
         {
@@ -236,110 +244,5 @@ impl Replay {
             }
             _ => {}
         }
-    }
-}
-
-/// Its timers go off as if the sources had never been down.
-struct Rerun {
-    stage: Stage,
-    heard: Option<Heard>,
-    source: String,
-}
-
-impl Rerun {
-    fn take(&mut self, frame: &Frame, out: &mut Out<'_>) {
-        let arrival = Arrival { clock: clock_at(frame.received), precision: frame.precision };
-        if self.heard.is_none() {
-            (self.heard, self.source) =
-                (Some(Heard { since: arrival.clock, until: arrival.clock }), frame.source.clone());
-            self.stage.start(arrival, out);
-        }
-        self.wait_until(arrival.clock, out);
-        batches(frame.batch_bytes()).for_each(|batch| self.stage.take(&batch, arrival, out));
-        self.stage.flush(out);
-    }
-
-    fn wait_until(&mut self, clock: Micros, out: &mut Out<'_>) {
-        while let Some((heard, due)) = self
-            .heard
-            .as_mut()
-            .zip(self.stage.next_due())
-            .filter(|(_, due)| *due <= clock && !out.abort.is_cancelled())
-        {
-            heard.until = heard.until.max(due);
-            self.stage.tick(&Tick::from([(self.source.clone(), (*heard).into())]), out);
-        }
-    }
-}
-
-struct Out<'a> {
-    couriers: Option<BTreeMap<String, Courier>>,
-    store: &'a String,
-    progress: Replayed,
-    logic_failed: u64,
-    abort: &'a CancellationToken,
-    show: &'a mut dyn FnMut(Output<'_>),
-}
-
-impl Out<'_> {
-    fn send_all(&mut self, audience: &Audience, precision: Precision, bytes: &[u8]) {
-        let (sinks, alerts) = match audience {
-            Audience::Sinks { sinks, alerts, .. } => (sinks.as_slice(), *alerts),
-            _ => (std::slice::from_ref(self.store), false),
-        };
-        for batch in batches(bytes) {
-            self.send(sinks, &batch, &Vec::from_iter((0..).take(batch.columns().count())), precision, alerts);
-        }
-    }
-
-    fn send(
-        &mut self,
-        sinks: &[String],
-        batch: &Batch<'_>,
-        columns: &[u32],
-        precision: Precision,
-        alerts: bool,
-    ) {
-        for sink in sinks.iter().filter(|_| !columns.is_empty()) {
-            if self.couriers.is_none() {
-                self.progress.points += batch.points_from(columns, 0) as u64;
-                (self.show)(Output::Points { sink, batch, columns, alerts });
-            }
-            let mut cell = Some(0).filter(|_| !alerts);
-            while let Some((from, courier)) =
-                cell.zip(self.couriers.as_mut().and_then(|all| all.get_mut(sink)))
-            {
-                cell = courier.push(batch, columns, precision, from).filter(|_| !self.abort.is_cancelled());
-                cell.into_iter().for_each(|_| self.report());
-            }
-        }
-    }
-
-    fn report(&mut self) {
-        self.progress.failed = self.logic_failed;
-        if let Some(couriers) = &self.couriers {
-            let metrics = || couriers.values().map(Courier::metrics);
-            self.progress.points = metrics().map(|metrics| metrics.delivered.get()).sum();
-            self.progress.failed += metrics().map(|metrics| metrics.dead_lettered.get()).sum::<u64>();
-            self.progress.last_error = metrics()
-                .filter_map(|metrics| metrics.last_error.get())
-                .max()
-                .or(self.progress.last_error.take());
-        }
-        (self.show)(Output::Progress(&self.progress));
-    }
-}
-
-impl Outlet for Out<'_> {
-    fn output(&mut self, audience: &Audience, precision: Precision, batches: &Batches) {
-        self.send_all(audience, precision, batches.as_bytes());
-    }
-
-    fn dead_letter(&mut self, _: &str, reason: String, _: Precision, points: &Batches) {
-        self.logic_failed += points.iter().map(|batch| batch.points() as u64).sum::<u64>();
-        if self.couriers.is_none() {
-            (self.show)(Output::Failed { reason: &reason, points });
-        }
-        self.progress.last_error = Some(reason);
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::queue::Offer;
-use super::route::{RoomSignal, Route, RouteSettings, device_hash, queue_of};
-use super::routes::Running;
-use super::sender::{Halt, Phase};
-use super::target::Target;
 use crate::bell::Bell;
 use crate::metrics::{Metrics, RouteMetrics};
 use crate::model::{Audience, Batch, Precision, Template};
+use crate::runtime::queue::Offer;
+use crate::runtime::route::{RoomSignal, Route, RouteSettings, device_hash, queue_of};
+use crate::runtime::routes::Running;
+use crate::runtime::sender::{Halt, Phase};
+use crate::runtime::target::Target;
 use crate::store::{DeadLetters, Position, RouteName};
 
 const PATIENCE: Duration = Duration::from_millis(100);
