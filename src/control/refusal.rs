@@ -42,8 +42,9 @@ impl Refusal {
         Self::new(StatusCode::NOT_FOUND, format!("there is no {kind} {name}{}", advice.unwrap_or_default()))
     }
 
+    /// A fault within an expression has a caret of its own.
     pub fn at(self, at: Option<usize>) -> Self {
-        Self { at, ..self }
+        Self { at: at.filter(|_| !self.message.ends_with(" ^")), ..self }
     }
 }
 
