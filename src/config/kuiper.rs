@@ -6,6 +6,7 @@ use yaml_rust2::parser::{Event, Parser};
 use yaml_rust2::scanner::TScalarStyle;
 
 use super::tree::Table;
+use crate::net::{self, SecretUrl};
 use crate::setting::{FilePath, suggest};
 
 const DEFAULT_SERVER: &str = "tcp://127.0.0.1:1883";
@@ -108,9 +109,8 @@ fn convert<'a>(
         });
         match (*meaning, values.as_slice()) {
             ("servers", [first, others @ ..]) => {
-                is_encrypted = values.iter().any(|url| {
-                    ["tls:", "ssl:", "mqtts:"].iter().any(|scheme| url.to_lowercase().starts_with(scheme))
-                });
+                let mut urls = values.iter().filter_map(|url| SecretUrl::try_from(url.clone()).ok());
+                is_encrypted = urls.any(|url| net::Broker::is_encrypted(&url).unwrap_or(false));
                 keys.extend([
                     ("url".into(), first.as_str().into()),
                     ("failover".into(), others.to_vec().into()),

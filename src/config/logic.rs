@@ -64,14 +64,13 @@ impl Logic {
         sinks: &[String],
         config: &Config,
     ) -> Result<Definition, Invalid> {
-        let takes_alerts = |name: &String| config.sinks.get(name).is_some_and(|sink| sink.takes_alerts());
         let has_alerts = self.alert.is_some() || self.script.is_some();
-        if let Some(sink) = sinks.iter().find(|sink| takes_alerts(sink) && !has_alerts) {
+        if let Some(sink) = sinks.iter().find(|sink| config.takes_alerts(sink) && !has_alerts) {
             return Err(Invalid::new(
                 "sinks",
                 format!("{sink} takes alerts, and this trigger has no `alert` or `script`"),
             ));
-        } else if let Some(sink) = self.late.iter().find(|sink| takes_alerts(sink)) {
+        } else if let Some(sink) = self.late.iter().find(|sink| config.takes_alerts(sink)) {
             return Err(Invalid::new("late", format!("{sink} takes alerts, not points")));
         }
         let overrides = self.overrides.into_iter().map(|(path, texts)| match path.parse() {
@@ -92,7 +91,7 @@ impl Logic {
             path,
             sinks: sinks
                 .iter()
-                .map(|name| Recipient { name: name.clone(), takes_alerts: takes_alerts(name) })
+                .map(|name| Recipient { name: name.clone(), takes_alerts: config.takes_alerts(name) })
                 .collect(),
             late: self.late,
             with: self.with,

@@ -115,6 +115,10 @@ impl Config {
         Ok(())
     }
 
+    pub fn takes_alerts(&self, sink: &str) -> bool {
+        self.sinks.get(sink).is_some_and(SinkSettings::takes_alerts)
+    }
+
     pub fn admin_acceptor(&self) -> Result<Option<native_tls::TlsAcceptor>, ConfigError> {
         let acceptor = self.general.admin.tls.as_ref().map(ServerTls::acceptor).transpose();
         acceptor.map_err(|invalid| self.places.locate(&invalid.under("admin")))

@@ -78,10 +78,7 @@ impl Config {
                     self.logs_fed_by(store).find(|log| named.as_ref().is_none_or(|named| named.contains(log)))
                 })
             };
-            let relevant = self
-                .sources
-                .iter()
-                .filter(|(_, source)| source.only().is_none_or(|only| only.overlaps(path)));
+            let relevant = self.sources.iter().filter(|(_, source)| source.may_have(path));
             let seen = named.clone().unwrap_or_else(|| relevant.map(|(name, _)| name.clone()).collect());
             let skips_some = seen.iter().any(|source| fed_log(source).is_some());
             return Ok(if skips_some {

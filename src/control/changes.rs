@@ -80,20 +80,12 @@ impl Control {
 
     /// Applies a view, and with it completes a DROP that a crash or the disk cut short.
     pub(super) fn catch_up(&self, state: &mut State, plan: Plan, view: View) -> anyhow::Result<()> {
-        let Some(name) = self.dropping(&view)? else {
+        let mut drops = self.storage.store.records(Record::Dropping)?.into_keys();
+        let Some(name) = drops.find(|name| !view.config.triggers.contains_key(name)) else {
             return self.apply(state, plan, view, Intent::Configure).map(drop);
         };
         self.count_discarded(&name, None, self.apply(state, plan, view, Intent::DropTrigger(&name))?)
             .map(drop)
-    }
-
-    fn dropping(&self, view: &View) -> anyhow::Result<Option<String>> {
-        Ok(self
-            .storage
-            .store
-            .records(Record::Dropping)?
-            .into_keys()
-            .find(|name| !view.config.triggers.contains_key(name)))
     }
 
     pub(super) fn count_discarded(
@@ -117,7 +109,7 @@ impl Control {
         records: &[(Record, &str, Option<&str>)],
         intent: Intent<'_>,
     ) -> Result<Backlog, Refusal> {
-        Arc::make_mut(&mut view.config).link()?;
+        view.config_mut().link()?;
         let plan = state.runtime.plan(view.config.clone())?;
         self.storage.store.save_records(records)?;
         let is_a_drop = records
@@ -144,14 +136,11 @@ impl Control {
         *self.view.write() = Arc::new(view);
         let applied = state.runtime.apply(plan, intent).and_then(|applied| {
             let dropped = if let Intent::DropTrigger(name) = intent { Some(name) } else { None };
-            definitions::forget_spent(&self.view(), dropped, &self.storage.store)?;
-            Ok(applied)
+            Ok((applied, definitions::forget_spent(&self.view(), dropped, &self.storage.store)?))
         });
-        let is_untidy = applied.is_err()
-            || state.runtime.has_leftovers()
-            || !matches!(self.dropping(&self.view()), Ok(None));
+        let is_untidy = !matches!(applied, Ok((_, false))) || state.runtime.has_leftovers();
         state.tidy = is_untidy.then(|| (Instant::now() + TIDY_DELAYS.0, TIDY_DELAYS.0));
-        let applied = applied?;
+        let (applied, _) = applied?;
         let first_attempts =
             async { tokio::time::timeout(FIRST_ATTEMPT_TIMEOUT, applied.first_attempts.made()).await };
         if let Ok(Err(cause)) = Handle::current().block_on(first_attempts) {

@@ -7,9 +7,10 @@ use anyhow::Context;
 
 use super::{Refusal, View};
 use crate::config::Config;
-use crate::model::{Pattern, path};
+use crate::model::Pattern;
 use crate::sql::{self, Statement};
 use crate::store::{Record, Store};
+use crate::stream::stream_path;
 
 /// A stored definition that does not fit the configuration. It is tried again at each reload.
 #[derive(Debug, Clone)]
@@ -47,11 +48,6 @@ impl View {
     pub(super) fn config_mut(&mut self) -> &mut Config {
         Arc::make_mut(&mut self.config)
     }
-}
-
-/// Covers all of a stream's series.
-pub(super) fn stream_path(name: &str) -> Pattern {
-    format!("root.{}", path::quote(name)).parse().unwrap_or_else(|_| Pattern::everything())
 }
 
 pub(super) fn restore(file: Config, store: &Store) -> anyhow::Result<View> {
@@ -103,15 +99,17 @@ fn add_all(mut config: Config, stored: &[(Record, Statement, String)], links_eac
 }
 
 /// Forgets the pauses of triggers that are gone, so that one which comes back is started, and the drops that are done.
-pub(super) fn forget_spent(view: &View, dropped: Option<&str>, store: &Store) -> anyhow::Result<()> {
+/// Returns whether a drop is left.
+pub(super) fn forget_spent(view: &View, dropped: Option<&str>, store: &Store) -> anyhow::Result<bool> {
     let (pauses, drops) = (store.records(Record::Pause)?, store.records(Record::Dropping)?);
     let is_there = |name: &&String| {
         view.config.triggers.contains_key(*name) || view.has_set_aside(Record::Trigger, name)
     };
     let pauses =
         pauses.keys().filter(|name| !is_there(name)).map(|name| (Record::Pause, name.as_str(), None));
-    let drops = drops.keys().filter(|name| is_there(name) || dropped == Some(name));
-    store.save_records(&Vec::from_iter(
-        pauses.chain(drops.map(|name| (Record::Dropping, name.as_str(), None))),
-    ))
+    let (done, left): (Vec<_>, Vec<_>) =
+        drops.keys().partition(|name| is_there(name) || dropped == Some(name));
+    let done = done.into_iter().map(|name| (Record::Dropping, name.as_str(), None));
+    store.save_records(&Vec::from_iter(pauses.chain(done)))?;
+    Ok(!left.is_empty())
 }

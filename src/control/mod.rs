@@ -89,7 +89,7 @@ impl Control {
         let storage = Storage::open(data_dir, &config.general, &metrics)?;
         let mut view = definitions::restore(config, &storage.store)?;
         if until == Until::CaughtUp {
-            Arc::make_mut(&mut view.config).sources.retain(|_, source| source.stream().is_none());
+            view.config_mut().sources.retain(|_, source| source.stream().is_none());
         }
         view.set_aside.iter().for_each(|one| {
             error!(problem = one.problem, "{one} does not fit the configuration, and does not run")

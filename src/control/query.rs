@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use super::definitions::stream_path;
 use super::wire::Line;
 use super::{Caller, Control, Job, Lines, Refusal, streams};
 use crate::config::{Config, Privilege};
@@ -13,7 +12,7 @@ use crate::model::Pattern;
 use crate::source::{Seen, Watch};
 use crate::sql::{Select, Watched};
 use crate::store::Selector;
-use crate::stream::Stream;
+use crate::stream::{Stream, stream_path};
 use crate::trigger::{PointQuery, RowQuery};
 
 /// How soon a query without rows notices that it should end.

@@ -67,13 +67,7 @@ impl Control {
                     rows(lines, ("sink", sink), batch, columns, alerts)
                 }
                 Output::Failed { reason, points } => points.iter().for_each(|batch| {
-                    rows(
-                        lines,
-                        ("dead_letter", reason),
-                        &batch,
-                        &Vec::from_iter((0..).take(batch.columns().count())),
-                        false,
-                    )
+                    rows(lines, ("dead_letter", reason), &batch, &batch.all_columns(), false)
                 }),
                 Output::Progress(_) if told.elapsed() < PROGRESS_INTERVAL => {}
                 Output::Progress(_) if !may_go_on() => abort.cancel(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 use tracing::info;
 
-use super::definitions::{SetAside, stream_path};
+use super::definitions::SetAside;
 use super::wire::Reply;
 use super::{Caller, Control, Refusal, View, triggers};
 use crate::config::{Config, Privilege, StreamInfo, place_of};
@@ -13,7 +13,7 @@ use crate::runtime::Intent;
 use crate::source::{SourceSettings, mqtt};
 use crate::sql::CreateStream;
 use crate::store::Record;
-use crate::stream::Stream;
+use crate::stream::{Stream, stream_path};
 
 /// Each has a connection of its own.
 const MAX_STREAMS: usize = 500;

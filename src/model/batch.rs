@@ -85,6 +85,15 @@ impl<'a> Batch<'a> {
         std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, &mut reader).ok())
     }
 
+    /// The numbers of its columns.
+    pub fn all_columns(&self) -> Vec<u32> {
+        (0..).take(self.columns().count()).collect()
+    }
+
+    pub fn column(&self, name: &str) -> Option<Column<'a>> {
+        self.columns().find(|column| column.name() == name)
+    }
+
     /// Each column, and whether it is among the `chosen`, which ascend.
     pub fn flagged_columns<'b>(
         &self,

@@ -76,7 +76,7 @@ impl Template {
     pub fn message(&mut self, batches: &Batches) -> Vec<u8> {
         let mut out = vec![b'['];
         for batch in batches.iter() {
-            let all = Vec::from_iter((0..).take(batch.columns().count()));
+            let all = batch.all_columns();
             let _never_breaks =
                 self.render(&batch, &all, 0, b',', &mut out, |_, _| ControlFlow::Continue(()));
         }

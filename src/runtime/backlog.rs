@@ -49,9 +49,8 @@ impl Backlog {
         config: &Config,
         head: u64,
     ) {
-        let takes_alerts = |sink: &String| config.sinks.get(sink).is_some_and(|sink| sink.takes_alerts());
         for (name, progress) in
-            all.iter_mut().filter(|(name, _)| name.trigger == trigger && !takes_alerts(&name.sink))
+            all.iter_mut().filter(|(name, _)| name.trigger == trigger && !config.takes_alerts(&name.sink))
         {
             let queues = vec![Position::at_frame(head); progress.queues.len()];
             let emptied = Progress { queues, takes_outputs: progress.takes_outputs, ..Progress::default() };

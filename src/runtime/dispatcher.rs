@@ -149,7 +149,7 @@ impl Dispatcher {
 
     fn matches(&mut self, batch: &Batch<'_>) -> Arc<Matches> {
         self.cache.get(&self.trie, batch, || {
-            let all_columns = (0..).take(batch.columns().count()).collect();
+            let all_columns = batch.all_columns().into();
             Arc::new(Matches { of_spans: self.trie.matches(batch), all_columns })
         })
     }

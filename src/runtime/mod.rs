@@ -73,7 +73,7 @@ pub struct Applied {
 
 /// Its blocking methods need a thread of their own within the async runtime.
 pub struct Runtime {
-    pub storage: Storage,
+    storage: Storage,
     delivery: Delivery,
     engine: Engine,
     sources: Sources,

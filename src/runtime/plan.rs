@@ -11,7 +11,7 @@ use crate::source::{SourceSettings, iotdb_wal, mqtt};
 
 /// All of its files have been read, so only the disk can make applying it fail.
 pub struct Plan {
-    pub config: Arc<Config>,
+    pub(super) config: Arc<Config>,
     /// Triggers that cannot run for now. They keep their state, as if they were stopped.
     pub dormant: Vec<String>,
     /// Those that are new or changed.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use futures_util::future::{join_all, try_join_all};
 use tokio::sync::{Mutex, oneshot, watch};
 use tokio_util::sync::CancellationToken;
@@ -234,9 +234,8 @@ impl Starter {
         if until == Until::Stopped {
             hearing.down();
         }
-        if let Some((Err(cause), tried)) =
-            Some(outcome.context(format!("cannot start the source {name}"))).zip(tried)
-            && let Err(cause) = tried.send(cause)
+        if let (Err(cause), Some(tried)) = (outcome, tried)
+            && let Err(cause) = tried.send(cause.context(format!("cannot start the source {name}")))
         {
             error!("{cause:#}");
         }

@@ -17,7 +17,7 @@ pub use watchers::{Seen, Watch, Watchers};
 use std::sync::Arc;
 
 use crate::model::{Pattern, Precision};
-use crate::stream::Stream;
+use crate::stream::{Stream, stream_path};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum SourceSettings {
@@ -37,7 +37,11 @@ impl SourceSettings {
 
     /// Covers all of its series, if they are known.
     pub fn only(&self) -> Option<Pattern> {
-        self.stream()?.root().parse().ok()
+        Some(stream_path(&self.stream()?.name))
+    }
+
+    pub fn may_have(&self, path: &Pattern) -> bool {
+        self.only().is_none_or(|only| only.overlaps(path))
     }
 
     /// As far as the file tells, without IoTDB's own settings.

@@ -6,7 +6,8 @@ use std::io::Read;
 
 use csv::StringRecord;
 
-use super::{Budget, Datum, without_bom};
+use super::{Budget, Datum};
+use crate::model::without_bom;
 use crate::sql::Fields;
 
 /// A line that follows the payload. It is swallowed if a quote was left open, which the library does not report.

@@ -1,18 +1,13 @@
 //! Reads JSON as it is. Numbers keep their digits.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Budget, Datum, deeper, without_bom};
-use crate::model::Value;
-
-#[derive(Deserialize)]
-#[serde(transparent)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+use super::{Budget, Datum, deeper};
+use crate::model::{Text, Value, without_bom};
 
 /// An object, or an array of them.
 pub(super) fn rows(payload: &[u8]) -> Result<Vec<Datum<'_>>, String> {

@@ -15,6 +15,7 @@ mod time_format;
 
 pub use avro::Schema as AvroSchema;
 pub use datum::Datum;
+pub use points::stream_path;
 pub use time_format::TimeFormat;
 
 use crate::model::{Precision, Value};
@@ -106,8 +107,4 @@ fn deeper(depth: usize) -> Result<usize, String> {
     (depth < MAX_DEPTH)
         .then_some(depth + 1)
         .ok_or_else(|| format!("a message nests at most {MAX_DEPTH} deep"))
-}
-
-fn without_bom(payload: &[u8]) -> &[u8] {
-    payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload)
 }

@@ -4,21 +4,25 @@ use std::iter::once;
 
 use super::datum::{Members, position};
 use super::{Datum, Stream, in_row};
-use crate::model::{Batches, Micros, Value, path};
+use crate::model::{Batches, Micros, Pattern, Value, path};
 use crate::sql::FieldType;
 
 /// Each batch repeats its device, so a small message could otherwise grow without bound.
 const MAX_BATCHES_LEN: usize = 256 << 20;
 
-impl Stream {
-    /// The path that has all of its points below it.
-    pub fn root(&self) -> String {
-        format!("root.{}", path::quote(&self.name))
-    }
+fn root(stream: &str) -> String {
+    format!("root.{}", path::quote(stream))
+}
 
+/// Covers all of a stream's series.
+pub fn stream_path(name: &str) -> Pattern {
+    root(name).parse().unwrap_or_else(|_| Pattern::everything())
+}
+
+impl Stream {
     /// After an error, what was added to `out` is meaningless.
     pub fn points(&self, rows: Vec<Datum<'_>>, arrival: Micros, out: &mut Batches) -> Result<(), String> {
-        let (count, root) = (rows.len(), self.root());
+        let (count, root) = (rows.len(), root(&self.name));
         for (number, row) in rows.into_iter().enumerate() {
             let Datum::Struct(members) = row else { continue };
             self.row_points(&root, members, arrival, out)

@@ -101,9 +101,7 @@ impl PointQuery {
 
     /// Returns whether more rows are wanted.
     pub fn take(&mut self, batch: &Batch<'_>, out: Out<'_>) -> bool {
-        let others = Vec::from_iter(
-            self.others.iter().map(|name| batch.columns().find(|column| column.name() == name)),
-        );
+        let others = Vec::from_iter(self.others.iter().map(|name| batch.column(name)));
         let chosen = self.selection.columns(batch);
         let chosen = Vec::from_iter(batch.flagged_columns(&chosen).filter(|(_, is_chosen)| *is_chosen));
         batch.times().enumerate().all(|(row, timestamp)| {

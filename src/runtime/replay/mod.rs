@@ -114,7 +114,7 @@ impl Runtime {
         for sink in trigger.sinks.iter().filter(|_| !is_dry) {
             let route = RouteName { trigger: name.clone(), sink: sink.clone() };
             match configured_settings(config, &route).zip(targets.get(sink)) {
-                _ if config.sinks.get(sink).is_some_and(|sink| sink.takes_alerts()) => {
+                _ if config.takes_alerts(sink) => {
                     warnings.push(format!(
                         "{sink} is left out: an alert of the past would page anew, and might never end"
                     ));
@@ -145,10 +145,7 @@ impl Runtime {
     fn left_out(&self, config: &Config, trigger: &Trigger, from: Micros) -> Vec<String> {
         let sources = config.sources.iter().filter(|(source, _)| trigger.selector.sees(source));
         let pairs = sources.flat_map(|(name, source)| {
-            trigger
-                .reads()
-                .filter(|path| source.only().is_none_or(|only| only.overlaps(path)))
-                .map(move |path| (name, path))
+            trigger.reads().filter(|path| source.may_have(path)).map(move |path| (name, path))
         });
         let warning = |(source, path)| {
             let when = match self.journalled.since(source, path) {

@@ -25,7 +25,7 @@ impl Out<'_> {
             _ => (std::slice::from_ref(self.store), false),
         };
         for batch in batches(bytes) {
-            self.send(sinks, &batch, &Vec::from_iter((0..).take(batch.columns().count())), precision, alerts);
+            self.send(sinks, &batch, &batch.all_columns(), precision, alerts);
         }
     }
 

@@ -62,12 +62,7 @@ impl Rules {
                 inputs.push(Input { column, origin, is_chosen, place, last_kept: None });
             }
         }
-        let siblings: Vec<_> = program
-            .needs
-            .columns
-            .iter()
-            .map(|name| batch.columns().find(|column| column.name() == name))
-            .collect();
+        let siblings: Vec<_> = program.needs.columns.iter().map(|name| batch.column(name)).collect();
 
         let mut step = Step { program, emitter, outlet, arrival };
         for (row, timestamp) in batch.times().enumerate() {

@@ -10,8 +10,7 @@ use std::iter::once;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::model::{Batches, DataType, Point, PointWriter, Value, path};
-use value::Text;
+use crate::model::{Batches, DataType, Point, PointWriter, Text, Typed, Value, path, without_bom};
 
 /// One object in any of the three forms. Other keys are ignored, as IoTDB ignores them.
 #[derive(Deserialize)]
@@ -41,7 +40,7 @@ fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de R
 
 /// After an error, what was added to `out` is meaningless: a message counts whole or not at all.
 pub fn decode(payload: &[u8], out: &mut Batches) -> Result<(), String> {
-    let json = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload).trim_ascii();
+    let json = without_bom(payload).trim_ascii();
     let unreadable = |cause: serde_json::Error| format!("not one of the JSON payloads: {cause}");
     if !json.starts_with(b"[") {
         return decode_run(&[serde_json::from_slice(json).map_err(unreadable)?], out);
@@ -57,19 +56,10 @@ pub fn decode(payload: &[u8], out: &mut Batches) -> Result<(), String> {
 
 /// Reads a message whose points have their `type`.
 pub fn decode_typed(payload: &[u8]) -> Result<Batches, String> {
-    #[derive(Deserialize)]
-    struct Typed<'a> {
-        device: String,
-        measurement: String,
-        timestamp: i64,
-        #[serde(borrow)]
-        value: &'a RawValue,
-        r#type: &'a str,
-    }
     let mut writer = PointWriter::default();
     for typed in serde_json::from_slice::<Vec<Typed<'_>>>(payload).map_err(|cause| cause.to_string())? {
         let Typed { device, measurement, timestamp, .. } = &typed;
-        let value = value::read(typed.value, DataType::from_name(typed.r#type))?;
+        let value = value::read(typed.value, DataType::from_name(typed.type_name))?;
         value
             .into_iter()
             .for_each(|value| writer.push(&Point { device, measurement, timestamp: *timestamp, value }));

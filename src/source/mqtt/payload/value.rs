@@ -5,12 +5,7 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::model::{DataType, Value};
-
-/// A JSON string, borrowed unless it has escapes.
-#[derive(Debug, Deserialize, PartialEq)]
-#[serde(transparent)]
-pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+use crate::model::{DataType, Text, Value};
 
 /// A scalar's text, and whether it was in quotes.
 fn scalar(raw: &RawValue) -> Result<(Cow<'_, str>, bool), String> {
