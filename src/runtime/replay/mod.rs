@@ -106,9 +106,7 @@ impl Runtime {
         };
         let mut warnings = if is_recorded { Vec::new() } else { self.left_out(config, trigger, from) };
         if stage.is_some() {
-            warnings.push(
-                "the logic runs anew from an empty state, as it is newer than the replay's start".into(),
-            );
+            warnings.push("the logic runs anew from an empty state".into());
         }
         let (mut couriers, targets) = (BTreeMap::new(), self.delivery.routes.targets());
         for sink in trigger.sinks.iter().filter(|_| !is_dry) {
