@@ -10,14 +10,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use backlog::support::Sidecar;
-use backlog::{Backlog, Counter};
+use backlog::{Backlog, Comparison, Counter};
 
 /// As many as a trigger has queues by default.
 const CONNECTIONS: usize = 8;
 
 fn main() {
-    println!("| Rows a write | batch_size | Points/s | Bare client | Ratio | CPU s per million | Peak MiB |");
-    println!("|---|---|---|---|---|---|---|");
+    Comparison::heading("Bare client");
     for (rows, batch_size) in [(100, 1000), (1, 1000), (100, 50)] {
         compare(Backlog::usual(rows), batch_size);
     }
@@ -29,16 +28,8 @@ fn compare(backlog: Backlog, batch_size: usize) {
     backlog.write(&sidecar);
     let run = backlog::run(&mut sidecar, &counter, points);
     let bare = post_bare(receiver.port, &counter, points);
-    let rate = |time: Duration| points as f64 / time.as_secs_f64();
-    println!(
-        "| {} | {batch_size} | {:.2} M | {:.2} M | {:.2} | {:.2} | {} |",
-        backlog.rows_a_write,
-        rate(run.time) / 1e6,
-        rate(bare) / 1e6,
-        rate(run.time) / rate(bare),
-        run.cpu.as_secs_f64() * 1e6 / points as f64,
-        run.peak_memory >> 20
-    );
+    let case = format!("Rows a write: {}, `batch_size`: {batch_size}", backlog.rows_a_write);
+    Comparison { case, points, run, bare }.print();
 }
 
 /// Writes finished requests to plain sockets, so that the receiver is all that it waits for.

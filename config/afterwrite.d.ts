@@ -2,12 +2,13 @@
 // An editor picks it up from this line at the top of the script:
 //   /// <reference path="afterwrite.d.ts" />
 
-/** WHOLE is a whole number that came in JSON without a type. */
+/** WHOLE is a whole number that came in JSON without a type. JSON is a collection, tuple or user type. */
 type DataType =
-  | "BOOLEAN" | "INT32" | "INT64" | "FLOAT" | "DOUBLE" | "TEXT" | "STRING" | "BLOB" | "DATE" | "TIMESTAMP" | "WHOLE";
+  | "BOOLEAN" | "INT32" | "INT64" | "FLOAT" | "DOUBLE" | "TEXT" | "STRING" | "BLOB" | "DATE" | "TIMESTAMP" | "WHOLE"
+  | "JSON";
 
 /** An integer beyond 2^53 is a bigint. A DATE is like "2026-01-31", and a BLOB like "0xcafe". */
-type Value = number | bigint | string | boolean;
+type Value = number | bigint | string | boolean | (Value | null)[] | { [key: string]: Value | null };
 
 /** What `emit` takes. */
 interface NewPoint<V extends Value = Value> {
@@ -29,6 +30,39 @@ interface Point<V extends Value = Value> extends NewPoint<V> {
   drop(): void;
 }
 
+/** One object of the `changes` format, which docs/messages.md explains. */
+interface Change {
+  device: string;
+  measurement: string;
+  timestamp: number | bigint;
+  value: Value | null;
+  op: "insert" | "delete";
+  type: DataType | null;
+  precision: "ms" | "us" | "ns";
+  key?: Record<string, Value>;
+  cql_type?: string;
+  write_time?: number | bigint;
+  ttl?: number;
+  expires?: number;
+  marks_row?: true;
+  element?: Value;
+  elements?: string[];
+  range?: { from: number | bigint; to: number | bigint };
+  rows?: Record<"start" | "end", { key: Record<string, Value>; inclusive: boolean }>;
+  not_null?: number[];
+}
+
+/** What one write did to one row, as far as the trigger's path matches it. */
+interface Row {
+  device: string;
+  timestamp: number | bigint;
+  /** Cassandra's primary key by column, or the part of it that a wider delete or a static column has. */
+  key: Record<string, Value>;
+  /** The plain values that were written, by column. */
+  values: Record<string, Value>;
+  changes: Change[];
+}
+
 /** The trigger's `with`. A getter throws if the text does not fit, or if it is missing and has no default. */
 interface Attributes {
   has(name: string): boolean;
@@ -41,7 +75,7 @@ interface Attributes {
   of(point: { device: string; measurement: string }): Attributes;
 }
 
-/** The functions that a script may declare. It needs either `fire` or `fireBatch`. */
+/** The functions that a script may declare. It needs one of `fire`, `fireBatch` and `fireRow`. */
 interface Hooks<V extends Value = Value> {
   /** Whenever the script is loaded, also by `check`. It cannot emit. */
   onCreate(attributes: Attributes): void;
@@ -54,6 +88,8 @@ interface Hooks<V extends Value = Value> {
   fire(point: Point<V>): void;
   /** Up to 1,000 points of one device. */
   fireBatch(points: Point<V>[]): void;
+  /** The only one that sees deletes. */
+  fireRow(row: Row): void;
 }
 
 /** Both may hold placeholders such as `{{.series}}`. */
@@ -69,7 +105,10 @@ type WindowSettings =
   | { time: string; step?: string; align?: boolean; idle?: string };
 
 /** Sends a point to the named sink, or else to all of the trigger's sinks that take points. */
-declare function emit(point: NewPoint, sink?: string): void;
+declare function emit(point: NewPoint | Change, sink?: string): void;
+
+/** Has a sink of type cassandra run an INSERT, UPDATE or DELETE, with one value for each `?`. */
+declare function execute(statement: string, values?: (Value | null | undefined)[], sink?: string): void;
 
 /** Fires an alert about the point's series, unless it is firing. */
 declare function raise(point: NewPoint, alert?: AlertText, sink?: string): void;

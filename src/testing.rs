@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::model::{Batches, Template, Value};
+use crate::model::{Batches, Precision, Template, Value};
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(9667), failure_persistence: None, ..Config::default() }
@@ -30,4 +30,24 @@ pub fn lines(batches: &Batches) -> Vec<String> {
             Template::default().render(&batch, &all, 0, b'\n', &mut out, |_, _| ControlFlow::Continue(()));
     }
     String::from_utf8(out).unwrap().lines().map(String::from).collect()
+}
+
+/// Every object of the `changes` format.
+pub fn changes(batches: &Batches) -> Vec<serde_json::Value> {
+    serde_json::from_slice(&Template::of_changes(Precision::Ms).message(batches)).unwrap()
+}
+
+/// Each as its path and its range.
+pub fn deletes(batches: &Batches) -> Vec<String> {
+    if batches.iter().all(|batch| batch.has_only_values()) {
+        return Vec::new();
+    }
+    let deletes = changes(batches).into_iter().filter(|change| change["op"] == "delete").map(|change| {
+        let [device, measurement] = ["device", "measurement"].map(|key| change[key].as_str().unwrap());
+        let [from, to] = [("from", i64::MIN), ("to", i64::MAX)].map(|(key, open)| {
+            Some(change["range"][key].to_string()).filter(|end| *end != open.to_string()).unwrap_or_default()
+        });
+        format!("{device}.{measurement} {from}..{to}")
+    });
+    deletes.collect()
 }

@@ -1,7 +1,9 @@
 //! A WAL backlog, and a run of the release binary over it.
 
+#![expect(dead_code, reason = "each benchmark uses a part")]
+
 #[path = "../../tests/suite/support/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
+#[expect(unused_imports, reason = "the tests use the rest")]
 pub mod support;
 
 use std::sync::Arc;
@@ -120,4 +122,42 @@ pub fn run(sidecar: &mut Sidecar, counter: &Counter, outputs: usize) -> Run {
     sidecar.stop();
     assert_eq!(counter.points.swap(0, SeqCst), outputs);
     Run { time, cpu, peak_memory }
+}
+
+/// Runs the sidecar until a metric has counted exactly these points, and stops it.
+pub fn run_until(sidecar: &mut Sidecar, metric: &str, points: usize) -> Run {
+    rustix::fs::sync();
+    let start = Instant::now();
+    sidecar.start();
+    while sidecar.metric(metric) < points as f64 {
+        assert!(start.elapsed() < Duration::from_secs(600), "gave up waiting for {metric}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let run = Run { time: start.elapsed(), cpu: sidecar.cpu_time(), peak_memory: sidecar.peak_memory() };
+    assert_eq!(sidecar.metric(metric), points as f64);
+    sidecar.stop();
+    run
+}
+
+/// A run, and how long a bare client took for the same points.
+pub struct Comparison {
+    pub case: String,
+    pub points: usize,
+    pub run: Run,
+    pub bare: Duration,
+}
+
+impl Comparison {
+    pub fn heading(bare: &str) {
+        println!(
+            "| Case | Points/s | {bare} | Ratio | CPU s per million | Peak MiB |\n|---|---|---|---|---|---|"
+        );
+    }
+
+    pub fn print(&self) {
+        let millions = self.points as f64 / 1e6;
+        let [ours, bare] = [self.run.time, self.bare].map(|time| millions / time.as_secs_f64());
+        let (cpu, memory) = (self.run.cpu.as_secs_f64() / millions, self.run.peak_memory >> 20);
+        println!("| {} | {ours:.3} M | {bare:.3} M | {:.2} | {cpu:.2} | {memory} |", self.case, ours / bare);
+    }
 }

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use super::ConfigFile;
 use crate::metrics::Metrics;
 use crate::runtime::{Planned, build_sinks};
-use crate::source::SourceSettings;
 use crate::source::iotdb_wal::{Tailer, Until};
+use crate::source::{SourceSettings, cassandra};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -82,7 +82,9 @@ async fn reach(source: Planned) -> Result<(), String> {
             );
             tailer.problem().map_or(Ok(()), |problem| Err(problem.into()))
         }
-        Planned::Broker(settings) => {
+        Planned::Cassandra(settings) => cassandra::probe(&settings).await,
+        Planned::Kafka(settings) => settings.probe().await,
+        Planned::Mqtt(settings) => {
             for dialer in settings.dialers().map_err(|invalid| invalid.to_string())? {
                 dialer.probe().await.map_err(|cause| cause.to_string())?;
             }

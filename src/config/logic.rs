@@ -6,10 +6,10 @@ use std::path::{Component, Path};
 use serde::Deserialize;
 
 use super::Config;
-use crate::model::Pattern;
+use crate::model::{Kinds, Pattern};
 use crate::setting::{self, FilePath, Invalid, Period, ReadFiles, Size};
 use crate::trigger::{
-    AlertSettings, Definition, Pause, Recipient, ScriptFile, StateLimits, Texts, WindowSettings,
+    AlertSettings, Cql, Definition, Pause, Recipient, ScriptFile, StateLimits, Texts, WindowSettings,
 };
 
 pub(super) const KEYS: [&str; 14] = [
@@ -73,6 +73,14 @@ impl Logic {
         } else if let Some(sink) = self.late.iter().find(|sink| config.takes_alerts(sink)) {
             return Err(Invalid::new("late", format!("{sink} takes alerts, not points")));
         }
+        let cql = |name: &String| {
+            let sink = config.sinks.get(name)?.cassandra()?;
+            Some(if sink.statement.is_some() { Cql::Points } else { Cql::NoPoints })
+        };
+        let mut given_points = sinks.iter().filter(|_| self.script.is_none()).chain(&self.late);
+        if let Some(sink) = given_points.find(|sink| cql(sink) == Some(Cql::NoPoints)) {
+            return Err(Invalid::new("sinks", format!("{sink} needs a `statement` to take points")));
+        }
         let overrides = self.overrides.into_iter().map(|(path, texts)| match path.parse() {
             Ok(pattern) => Ok((pattern, texts)),
             Err(cause) => Err(Invalid::new(&format!("overrides.{path}"), cause)),
@@ -89,9 +97,14 @@ impl Logic {
         Ok(Definition {
             name: name.into(),
             path,
+            kinds: Kinds::VALUES,
             sinks: sinks
                 .iter()
-                .map(|name| Recipient { name: name.clone(), takes_alerts: config.takes_alerts(name) })
+                .map(|name| Recipient {
+                    name: name.clone(),
+                    takes_alerts: config.takes_alerts(name),
+                    cql: cql(name),
+                })
                 .collect(),
             late: self.late,
             with: self.with,

@@ -33,7 +33,11 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
         let sources = source.store().into_iter().flat_map(keeping_paths).chain([name]);
         (Way::Stream(name.clone()), seeing(&sources.collect(), true))
     });
-    let mut readers: BTreeMap<_, _> = of_sinks.chain(of_streams).collect();
+    let of_tables = config
+        .sinks
+        .keys()
+        .map(|sink| (Way::Table(sink.clone()), seeing(&config.cdc_fed_by(sink).collect(), false)));
+    let mut readers: BTreeMap<_, _> = of_sinks.chain(of_streams).chain(of_tables).collect();
     for (source, store) in config.stores() {
         let beyond = reached(config, store);
         if beyond.contains(source) {
@@ -60,11 +64,13 @@ pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {
             .chain(onward)
             .flat_map(|way| findings.writes.iter().map(move |pattern| (way.clone(), pattern)));
         let late = logic.late.iter().map(|sink| (Way::Sink(sink.clone()), &logic.path));
-        let streams = config.streams_fed_by(trigger);
-        let streams = streams.iter().map(|(stream, series)| (Way::Stream((*stream).clone()), series));
-        for (way, pattern) in outputs.chain(late).chain(streams) {
+        let renamed = config.renamed_outputs(trigger);
+        for (way, pattern) in
+            outputs.chain(late).chain(renamed.iter().map(|(way, series)| (way.clone(), series)))
+        {
             feedback.add_pattern(name, &way, pattern).map_err(|around| {
-                let (Way::Sink(through) | Way::Onward(through) | Way::Stream(through)) = &way;
+                let (Way::Sink(through) | Way::Onward(through) | Way::Stream(through) | Way::Table(through)) =
+                    &way;
                 Invalid::new(
                     &format!("triggers.{name}"),
                     format!("its output {pattern} comes back to it through {through} ({around}); {ADVICE}"),
@@ -83,10 +89,16 @@ impl Config {
             || reached(self, sink).iter().any(keeps_paths)
     }
 
-    /// Each with a pattern for its series.
-    pub fn streams_fed_by<'a>(&'a self, trigger: &'a Trigger) -> Vec<(&'a String, Pattern)> {
-        let sources = trigger.sinks.iter().flat_map(|sink| reached(self, sink));
-        sources.filter_map(|name| Some((name, self.sources.get(name)?.only()?))).collect()
+    /// The streams and Cassandra's tables that a trigger's points reach, each with a pattern for its series.
+    pub fn renamed_outputs(&self, trigger: &Trigger) -> Vec<(Way, Pattern)> {
+        let sources = Vec::from_iter(trigger.sinks.iter().flat_map(|sink| reached(self, sink)));
+        let streams = sources
+            .iter()
+            .filter_map(|name| Some((Way::Stream((*name).clone()), self.sources.get(*name)?.only()?)));
+        let stores = sources.iter().filter_map(|name| self.sources.get(*name)?.store());
+        let table =
+            |sink: &String| Some((Way::Table(sink.clone()), self.sinks.get(sink)?.cassandra()?.table()?));
+        streams.chain(trigger.sinks.iter().chain(stores).filter_map(table)).collect()
     }
 }
 
@@ -105,7 +117,14 @@ fn reached<'a>(config: &'a Config, sink: &'a String) -> BTreeSet<&'a String> {
 
 fn publishes_to(config: &Config, sink: &str, source: &SourceSettings) -> bool {
     let sink = config.sinks.get(sink).filter(|sink| !sink.takes_alerts()).map(|sink| &sink.kind);
-    let (Some(SinkKind::Mqtt(sink)), SourceSettings::Mqtt(source)) = (sink, source) else { return false };
-    let same_broker = matches!((sink.broker(), source.brokers()), (Ok(a), Ok(all)) if all.iter().any(|b| a.is_same_server(b)));
-    same_broker && source.filters().any(|filter| sink.may_publish_to(filter))
+    match (sink, source) {
+        (Some(SinkKind::Mqtt(sink)), SourceSettings::Mqtt(source)) => {
+            let same_broker = matches!((sink.broker(), source.brokers()), (Ok(a), Ok(all)) if all.iter().any(|b| a.is_same_server(b)));
+            same_broker && source.filters().any(|filter| sink.may_publish_to(filter))
+        }
+        (Some(SinkKind::Kafka(sink)), SourceSettings::Kafka(source)) => {
+            sink.cluster.is_same(&source.cluster) && source.topics.contains(&sink.topic)
+        }
+        _ => false,
+    }
 }

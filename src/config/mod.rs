@@ -1,15 +1,18 @@
 //! Loads and checks the configuration.
 //!
 //! `tree` turns the file and the environment into one tree of values, and `statements` turns SQL into the
-//! same tables. `sections`, `sink`, `trigger`, `logic`, `stream` and `users` give the parts their types, and
+//! same tables. `sections`, `source`, `sink`, `trigger`, `logic`, `stream` and `users` give the parts their types, and
 //! `places` tells the user where an error is.
 
+mod connections;
+mod events;
 mod kuiper;
 mod logic;
 mod loops;
 mod places;
 mod sections;
 mod sink;
+mod source;
 mod statements;
 mod stores;
 mod stream;
@@ -38,7 +41,7 @@ use crate::sink::SinkSettings;
 use crate::source::SourceSettings;
 use crate::trigger::Feedback;
 use tree::{Environment, Table};
-use typed::{named_tables, take_type, typed};
+use typed::{named_tables, typed};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -71,7 +74,7 @@ impl Config {
     }
 
     fn from_tree(mut tree: Table, places: Places) -> Result<Self, Invalid> {
-        let sources = named_tables(&mut tree, "sources", source);
+        let sources = named_tables(&mut tree, "sources", source::read);
         let sinks = named_tables(&mut tree, "sinks", sink::read);
         let triggers = named_tables(&mut tree, "triggers", Ok);
         let streams = named_tables(&mut tree, "streams", Ok);
@@ -111,6 +114,9 @@ impl Config {
         });
         let seen = seen.collect::<Result<Vec<_>, _>>()?;
         self.triggers.values_mut().zip(seen).for_each(|(trigger, seen)| trigger.selector.sources = seen);
+        let can_wait = !self.sources.is_empty()
+            && self.sources.values().all(|source| matches!(source, SourceSettings::Kafka(_)));
+        self.general.journal.settle_when_full(can_wait);
         self.feedback = loops::check(self)?.into();
         Ok(())
     }
@@ -155,16 +161,4 @@ impl Config {
         }
         warnings
     }
-}
-
-fn source(mut table: Table) -> Result<SourceSettings, Invalid> {
-    let settings = match take_type(&mut table, "type", &["iotdb_wal", "mqtt"])? {
-        "iotdb_wal" => SourceSettings::IotdbWal(typed(table)?),
-        _ => SourceSettings::Mqtt(typed(table)?),
-    };
-    match &settings {
-        SourceSettings::IotdbWal(source) => source.validate(),
-        SourceSettings::Mqtt(source) => source.validate(),
-    }?;
-    Ok(settings)
 }

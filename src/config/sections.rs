@@ -113,7 +113,9 @@ pub enum LogFormat {
 pub struct JournalSettings {
     pub max_size: Size,
     pub retention: Period,
-    #[serde(deserialize_with = "setting::any_case")]
+    #[serde(rename = "when_full", deserialize_with = "setting::some_any_case")]
+    stated_when_full: Option<WhenFull>,
+    #[serde(skip)]
     pub when_full: WhenFull,
     #[serde(deserialize_with = "setting::list")]
     pub keep: Vec<Pattern>,
@@ -124,15 +126,27 @@ impl Default for JournalSettings {
         Self {
             max_size: Size(10 << 30),
             retention: Period::seconds::<86_400>(),
-            when_full: WhenFull::DropOldest,
+            stated_when_full: None,
+            when_full: WhenFull::default(),
             keep: Vec::new(),
         }
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+impl JournalSettings {
+    pub(super) fn settle_when_full(&mut self, sources_can_wait: bool) {
+        self.when_full = self.stated_when_full.unwrap_or(if sources_can_wait {
+            WhenFull::Block
+        } else {
+            WhenFull::DropOldest
+        });
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WhenFull {
+    #[default]
     DropOldest,
     Block,
 }

@@ -2,11 +2,12 @@
 
 use serde::Deserialize;
 
+use super::connections::{with_cluster, with_nodes};
 use super::tree::Table;
 use super::typed::{take_type, typed, typed_part};
 use crate::model::{Format, Precision};
 use crate::setting::{self, Invalid, Period};
-use crate::sink::{SinkKind, SinkSettings, alertmanager, http};
+use crate::sink::{SinkKind, SinkSettings, alertmanager, cassandra, http, kafka};
 
 /// IoTDB's default limit for a whole packet is 1 MiB.
 const IOTDB_MESSAGE_SIZE: &str = "1MB";
@@ -30,7 +31,11 @@ struct Alertmanager {
 }
 
 pub(super) fn read(mut table: Table) -> Result<SinkSettings, Invalid> {
-    let kind = take_type(&mut table, "type", &["http", "mqtt", "stdout", "iotdb", "alertmanager"])?;
+    let kind = take_type(
+        &mut table,
+        "type",
+        &["http", "mqtt", "kafka", "stdout", "iotdb", "cassandra", "alertmanager"],
+    )?;
     of_kind(kind, table)
 }
 
@@ -39,10 +44,11 @@ pub(super) fn of_kind(kind: &str, table: Table) -> Result<SinkSettings, Invalid>
         let format = match (kind, format) {
             ("iotdb", None) => Format::Typed,
             ("alertmanager", None) => Format::Alerts,
-            ("iotdb" | "alertmanager", Some(_)) => {
+            ("cassandra", None) => Format::Cql,
+            ("iotdb" | "alertmanager" | "cassandra", Some(_)) => {
                 return Err(Invalid::new("format", format!("is fixed for a sink of type {kind}")));
             }
-            ("http" | "stdout", Some(Format::Iotdb)) => {
+            ("http" | "stdout" | "kafka", Some(Format::Iotdb)) => {
                 return Err(Invalid::new(
                     "format",
                     "iotdb is for an mqtt sink; a sink of type iotdb writes over HTTP",
@@ -51,15 +57,12 @@ pub(super) fn of_kind(kind: &str, table: Table) -> Result<SinkSettings, Invalid>
             (_, format) => format.unwrap_or_default(),
         };
         let settings = SinkSettings { kind: connection(kind, format, table)?, format, precision, feeds };
-        match [("precision", precision.is_some()), ("feeds", settings.feeds.is_some())]
-            .iter()
-            .find(|(_, is_set)| *is_set)
-        {
-            Some((key, _)) if !settings.writes_back() => {
-                Err(Invalid::new(key, "is for a sink that writes to IoTDB"))
-            }
-            _ => Ok(settings),
+        if precision.is_some() && !settings.writes_back() {
+            return Err(Invalid::new("precision", "is for a sink that writes to IoTDB"));
+        } else if settings.feeds.is_some() && !settings.writes_back() && settings.cassandra().is_none() {
+            return Err(Invalid::new("feeds", "is for a sink that writes to IoTDB or Cassandra"));
         }
+        Ok(settings)
     })
 }
 
@@ -78,6 +81,16 @@ fn connection(kind: &str, format: Format, mut table: Table) -> Result<SinkKind, 
             }
             let settings: crate::sink::mqtt::Settings = typed(table)?;
             settings.validate(format).map(|()| SinkKind::Mqtt(settings))
+        }
+        "kafka" => {
+            let (cluster, mut sink): (_, kafka::Settings) = with_cluster(table)?;
+            sink.cluster = cluster;
+            sink.client_config().map(|_| SinkKind::Kafka(sink.into()))
+        }
+        "cassandra" => {
+            let (nodes, mut sink): (_, cassandra::Settings) = with_nodes(table)?;
+            sink.nodes = nodes;
+            sink.validate().map(|()| SinkKind::Cassandra(sink.into()))
         }
         _ => typed(table).map(|NoSettings {}| SinkKind::Stdout),
     }

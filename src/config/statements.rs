@@ -14,7 +14,8 @@ use crate::sql::{Attribute, CreateStream, CreateTrigger};
 
 const FORWARD_TRIGGER: &str = "org.apache.iotdb.db.engine.trigger.builtin.ForwardTrigger";
 /// Beside a script these set up the trigger, and so do those of a receiver if there is a `protocol`.
-const KEYS_BESIDE_A_SCRIPT: [&str; 15] = [
+const KEYS_BESIDE_A_SCRIPT: [&str; 16] = [
+    "on",
     "sinks",
     "sources",
     "late",
@@ -55,6 +56,14 @@ impl Config {
             return Err(Invalid::new("", format!("there is a trigger named {name} already")));
         }
         let mut table = trigger_table(statement)?;
+        if statement.is_on_table && !table.contains_key("sinks") && table.contains_key("script") {
+            // Cassandra's form has no place for them.
+            let for_scripts = self
+                .sinks
+                .iter()
+                .filter(|(_, sink)| sink.cassandra().is_some_and(|sink| sink.statement.is_none()));
+            table.insert("sinks".into(), Vec::from_iter(for_scripts.map(|(name, _)| name.clone())).into());
+        }
         let mut notes = self.cap(&mut table);
         let had_sink = self.sinks.contains_key(name);
         let mut trigger = trigger::read(name, table, self)

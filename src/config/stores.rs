@@ -24,7 +24,14 @@ impl Config {
         self.sources.iter().filter_map(|(name, source)| Some((name, source.store()?)))
     }
 
-    /// The log sources in which a sink's writes show.
+    /// The Cassandra sources in which a sink's writes show, under the paths of their tables.
+    pub(super) fn cdc_fed_by<'a>(&'a self, sink: &str) -> impl Iterator<Item = &'a String> + use<'a> {
+        let sink = self.sinks.get(sink).filter(|sink| sink.cassandra().is_some());
+        let logs = self.sources.iter().filter(|(_, source)| matches!(source, SourceSettings::Cassandra(_)));
+        logs.map(|(name, _)| name).filter(move |name| sink.is_some_and(|sink| sink.feeds_source(name)))
+    }
+
+    /// The IoTDB sources in which a sink's writes show.
     pub(super) fn logs_fed_by<'a>(&'a self, sink: &str) -> impl Iterator<Item = &'a String> + use<'a> {
         let sink = self.sinks.get(sink).filter(|sink| sink.writes_back());
         let logs = self
@@ -32,9 +39,7 @@ impl Config {
             .iter()
             .filter(|(_, source)| matches!(source, SourceSettings::IotdbWal(_)))
             .map(|(name, _)| name);
-        logs.filter(move |name| {
-            sink.is_some_and(|sink| sink.feeds.as_ref().is_none_or(|feeds| feeds.contains(name)))
-        })
+        logs.filter(move |name| sink.is_some_and(|sink| sink.feeds_source(name)))
     }
 
     pub(super) fn check_stores(&self) -> Result<(), Invalid> {
@@ -45,17 +50,26 @@ impl Config {
                     suggest(store, self.sinks.keys().map(String::as_str))
                 ),
                 Some(sink) if sink.takes_alerts() => format!("{store} takes alerts, not points"),
+                Some(sink) if sink.cassandra().is_some_and(|sink| sink.statement.is_none()) => {
+                    format!("{store} needs a `statement` to take points")
+                }
                 Some(_) => continue,
             };
             return Err(Invalid::new(&format!("sources.{source}.store"), problem));
         }
         for (name, sink) in &self.sinks {
-            if let Some(fed) =
-                sink.feeds.iter().flatten().find(|fed| !self.logs_fed_by(name).any(|log| log == *fed))
+            if let Some(fed) = sink
+                .feeds
+                .iter()
+                .flatten()
+                .find(|fed| !self.logs_fed_by(name).chain(self.cdc_fed_by(name)).any(|log| log == *fed))
             {
                 return Err(Invalid::new(
                     &format!("sinks.{name}.feeds"),
-                    format!("{fed} is not a source of type iotdb_wal"),
+                    format!(
+                        "{fed} is not a source of type {}",
+                        if sink.writes_back() { "iotdb_wal" } else { "cassandra" }
+                    ),
                 ));
             }
         }
@@ -90,7 +104,7 @@ impl Config {
         let seen = named.unwrap_or_else(|| self.stores().map(|(name, _)| name.clone()).collect());
         let without_store = seen.iter().find(|name| self.stores().all(|(known, _)| known != *name));
         let why = match without_store.map(|name| (name, self.sources.get(name))) {
-            Some((name, Some(SourceSettings::IotdbWal(_)))) => {
+            Some((name, Some(SourceSettings::IotdbWal(_) | SourceSettings::Cassandra(_)))) => {
                 format!("{name} is a log, which shows a write only after the database has made it")
             }
             Some((name, _)) => format!("{name} has none"),

@@ -5,10 +5,11 @@ use serde::Deserialize;
 use super::logic::read_within;
 use super::tree::Table;
 use super::typed::{typed, typed_part};
-use super::{Config, kuiper};
+use super::{Config, kuiper, source};
 use crate::model::Precision;
-use crate::setting::{self, Invalid};
-use crate::source::{SourceSettings, mqtt};
+use crate::setting::{self, Invalid, suggest};
+use crate::sink::SinkKind;
+use crate::source::{SourceSettings, kafka, mqtt};
 use crate::sql::{self, FieldType, Fields};
 use crate::stream::{AvroSchema, Encoding, Stream, TimeFormat};
 
@@ -51,6 +52,7 @@ enum Format {
 enum Kind {
     #[default]
     Mqtt,
+    Kafka,
 }
 
 #[derive(Deserialize)]
@@ -95,19 +97,75 @@ pub(super) fn add(
     let mut info =
         StreamInfo { is_from_sql: fields.is_some(), options: options.collect(), warnings: Vec::new() };
     let source = typed_part(table, &KEYS, |written: Written, own| {
+        if own.contains_key("topics") {
+            return Err(Invalid::new("topics", "a stream has its topics in `datasource`"));
+        }
         let mut source = match written.r#type {
-            Kind::Mqtt => written.subscription(name, own, config, &mut info.warnings)?,
+            Kind::Mqtt => {
+                SourceSettings::Mqtt(written.subscription(name, own, config, &mut info.warnings)?.into())
+            }
+            Kind::Kafka => SourceSettings::Kafka(written.membership(own, config)?.into()),
         };
-        let stream = written.stream(name, fields, source.precision, config, &mut info.warnings)?;
-        source.stream = Some(stream.into());
+        let stream =
+            Some(written.stream(name, fields, source.stated_precision(), config, &mut info.warnings)?.into());
+        match &mut source {
+            SourceSettings::Mqtt(source) => source.stream = stream,
+            SourceSettings::Kafka(source) => source.stream = stream,
+            SourceSettings::IotdbWal(_) | SourceSettings::Cassandra(_) => {}
+        }
         Ok(source)
     })?;
-    config.sources.insert(name.into(), SourceSettings::Mqtt(source.into()));
+    config.sources.insert(name.into(), source);
     config.streams.insert(name.into(), info);
     Ok(())
 }
 
 impl Written {
+    /// Without `brokers` of its own, it reaches Kafka as a source or sink of the file does.
+    fn membership(&self, mut own: Table, config: &Config) -> Result<kafka::Settings, Invalid> {
+        let of_sources = config
+            .sources
+            .iter()
+            .filter(|(name, _)| !config.streams.get(*name).is_some_and(|info| info.is_from_sql));
+        let of_sources = of_sources.filter_map(|(name, source)| {
+            if let SourceSettings::Kafka(source) = source {
+                Some((name.as_str(), &source.cluster))
+            } else {
+                None
+            }
+        });
+        let of_sinks = config.sinks.iter().filter_map(|(name, sink)| {
+            if let SinkKind::Kafka(sink) = &sink.kind { Some((name.as_str(), &sink.cluster)) } else { None }
+        });
+        let lenders = Vec::from_iter(of_sources.chain(of_sinks));
+        let refuse = |problem: String| Invalid::new("conf_key", problem);
+        let ending = |key| suggest(key, lenders.iter().map(|(name, _)| *name));
+        let borrowed = match (self.conf_key.as_deref(), lenders.first()) {
+            (None, _) if own.contains_key("brokers") => None,
+            (Some(key), _) => {
+                let lender = lenders.iter().find(|(name, _)| *name == key);
+                Some(
+                    lender
+                        .ok_or_else(|| {
+                            refuse(format!("no source or sink of type kafka is named {key}{}", ending(key)))
+                        })?
+                        .1,
+                )
+            }
+            (None, Some((_, first))) if lenders.iter().all(|(_, other)| other == first) => Some(*first),
+            (None, _) => {
+                return Err(refuse(format!(
+                    "must name the source or sink of type kafka whose brokers it takes{}",
+                    ending("")
+                )));
+            }
+        };
+        own.insert("topics".into(), self.datasource.clone().into());
+        source::of_kafka(own, borrowed).map_err(|invalid| {
+            if invalid.key == "topics" { Invalid::new("datasource", invalid.problem) } else { invalid }
+        })
+    }
+
     /// A stream with a `url` of its own takes nothing from Kuiper's file.
     fn subscription(
         &self,
@@ -118,9 +176,6 @@ impl Written {
     ) -> Result<mqtt::Settings, Invalid> {
         let (file, has_url) = (&config.general.mqtt_source_file, own.contains_key("url"));
         let kuiper::Broker { mut keys, share, warning } = match &self.conf_key {
-            _ if own.contains_key("topics") => {
-                return Err(Invalid::new("topics", "a stream has its topics in `datasource`"));
-            }
             Some(_) if has_url => return Err(Invalid::new("conf_key", "does not go with `url`")),
             None if has_url => kuiper::Broker::default(),
             key => kuiper::read(file, key.as_deref(), name)

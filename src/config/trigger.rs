@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::events::{self, Operation};
 use super::logic::{self, Logic};
 use super::sections::Forward;
 use super::tree::Table;
 use super::typed::{also_suggesting, take_type, typed, typed_part};
 use super::{Config, sink, stores};
-use crate::model::Pattern;
+use crate::model::{Kind, Pattern};
 use crate::setting::{self, Count, Invalid, Period, Size, suggest};
 use crate::store::Selector;
 use crate::trigger::{Definition, Findings};
@@ -109,6 +110,8 @@ struct Written {
     #[serde(default, deserialize_with = "setting::any_case")]
     event: Event,
     #[serde(default, deserialize_with = "setting::some_list")]
+    on: Option<Vec<Operation>>,
+    #[serde(default, deserialize_with = "setting::some_list")]
     sources: Option<Vec<String>>,
     #[serde(default, deserialize_with = "setting::list")]
     sinks: Vec<String>,
@@ -162,7 +165,13 @@ pub(super) fn for_store(
     store: String,
     config: &Config,
 ) -> Result<Trigger, Invalid> {
-    let written: Written = typed(Table::from_iter([("path".into(), "root".into())]))?;
+    let on = if config.sinks.get(&store).is_some_and(|sink| sink.takes_changes()) {
+        "insert, delete"
+    } else {
+        "insert"
+    };
+    let written: Written =
+        typed(Table::from_iter([("path".into(), "root".into()), ("on".into(), on.into())]))?;
     Written { sources: Some(vec![source]), sinks: vec![store], ..written }.into_trigger(
         name,
         typed(Table::new())?,
@@ -216,7 +225,7 @@ fn add_own_sink(name: &str, mut table: Table, config: &mut Config) -> Result<(),
 impl Written {
     fn into_trigger(self, name: &str, logic: Logic, config: &Config) -> Result<Trigger, Invalid> {
         let (forward, is_before) = (&config.general.forward, self.event == Event::Before);
-        let logic = logic.define(name, self.path.clone(), &self.sinks, config)?;
+        let mut logic = logic.define(name, self.path.clone(), &self.sinks, config)?;
         if self.sinks.is_empty()
             && logic.script.is_none()
             && (!is_before || logic.is_plain() || logic.alert.is_some())
@@ -227,22 +236,23 @@ impl Written {
         if self.sinks.is_empty() && !is_before {
             findings.warnings.push("it has no `sinks`, so its script can log but not emit".into());
         }
+        logic.kinds = events::kinds(self.on.as_deref(), is_before, (&logic, &findings), config)?;
         let late = logic.late.iter().filter(|sink| !self.sinks.contains(sink));
         Ok(Trigger {
             sinks: self.sinks.iter().chain(late).cloned().collect(),
-            queues: self.queues(forward)?,
+            queues: self.queues(forward, logic.only_filters() && logic.kinds.has(Kind::Delete))?,
             stop_if_exception: self.stop_if_exception.unwrap_or(forward.stop_if_exception),
             named_sources: self.sources.clone(),
             has_own_sink: false,
             attributes: None,
-            selector: Selector { path: self.path, sources: self.sources },
+            selector: Selector { path: self.path, sources: self.sources, kinds: logic.kinds },
             is_before,
             findings,
             logic,
         })
     }
 
-    fn queues(&self, forward: &Forward) -> Result<QueueSettings, Invalid> {
+    fn queues(&self, forward: &Forward, forwards_deletes: bool) -> Result<QueueSettings, Invalid> {
         let batch_size = self.batch_size.unwrap_or(forward.batch_size).0;
         // Unless it is set beside the batch size, a queue holds one batch in flight and the next.
         let size = match (self.queue_size, forward.queue_size) {
@@ -251,7 +261,11 @@ impl Written {
             (None, size) => size.map_or(DEFAULT_QUEUE_SIZE, |size| size.0).max(2 * batch_size),
         };
         Ok(QueueSettings {
-            number: self.queue_number.unwrap_or(forward.queue_number).0,
+            // A delete can cover many devices, and only one queue keeps it in order with all of them.
+            number: self
+                .queue_number
+                .unwrap_or(if forwards_deletes { Count(1) } else { forward.queue_number })
+                .0,
             size,
             batch_size: batch_size.min(size),
             batch_bytes: self.batch_bytes.unwrap_or(forward.batch_bytes).within(

@@ -9,7 +9,7 @@ use super::tree::Table;
 use crate::setting::{FilePath, Invalid, suggest};
 
 /// Each of these has a twin, with `_file` after its name.
-const SECRETS: [&str; 9] = [
+const SECRETS: [&str; 10] = [
     "password",
     "password_hash",
     "token",
@@ -19,6 +19,7 @@ const SECRETS: [&str; 9] = [
     "endpoints",
     "url",
     "headers",
+    "properties",
 ];
 const MAX_NAME_LEN: usize = 256;
 

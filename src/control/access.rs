@@ -62,10 +62,13 @@ impl Caller {
 
 /// Covers what a trigger can put into a database, directly or by way of one of our sources.
 pub(super) fn writes(trigger: &Trigger, config: &Config) -> Vec<Pattern> {
+    if trigger.logic.script.is_some() && trigger.logic.sinks.iter().any(|sink| sink.cql.is_some()) {
+        return vec![Pattern::everything()];
+    }
     let own = match trigger.is_before || trigger.sinks.iter().any(|sink| config.comes_back(sink)) {
         false => Vec::new(),
         true if trigger.logic.script.is_some() => vec![Pattern::everything()],
         true => trigger.findings.writes.clone(),
     };
-    own.into_iter().chain(config.streams_fed_by(trigger).into_iter().map(|(_, series)| series)).collect()
+    own.into_iter().chain(config.renamed_outputs(trigger).into_iter().map(|(_, series)| series)).collect()
 }

@@ -41,8 +41,11 @@ impl Control {
                 caller.require(Privilege::ReadData, [path])?;
                 let query = PointQuery::new(&select, path)?;
                 caller.require(Privilege::ReadData, &query.reach)?;
-                let selector =
-                    Selector { sources: config.sources_for(false, None, path)?, path: path.clone() };
+                let selector = Selector {
+                    sources: config.sources_for(false, None, path)?,
+                    path: path.clone(),
+                    kinds: Default::default(),
+                };
                 (
                     query.headings(),
                     query.reach.clone(),

@@ -9,7 +9,7 @@ use tracing::info;
 use super::wire::{Line, Progress, ReplayRequest};
 use super::{Caller, Control, Job, Lines, MAX_REPLAYS, Refusal, triggers};
 use crate::config::Privilege;
-use crate::model::{Batch, Format, Template, put_text};
+use crate::model::{Batch, Format, Kind, Precision, Style, Template, put_text};
 use crate::runtime::{Output, Replayed};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -63,11 +63,17 @@ impl Control {
                     .is_some_and(|caller| triggers::find(&config, &caller, Privilege::Replay, &name).is_ok())
             };
             let done = replay.run(&abort, &mut |output| match output {
-                Output::Points { sink, batch, columns, alerts } => {
-                    rows(lines, ("sink", sink), batch, columns, alerts)
+                Output::Points { sink, batch, columns, precision, alerts } => {
+                    rows(lines, ("sink", sink), batch, columns, style(batch, precision, alerts))
                 }
-                Output::Failed { reason, points } => points.iter().for_each(|batch| {
-                    rows(lines, ("dead_letter", reason), &batch, &batch.all_columns(), false)
+                Output::Failed { reason, precision, points } => points.iter().for_each(|batch| {
+                    rows(
+                        lines,
+                        ("dead_letter", reason),
+                        &batch,
+                        &batch.all_columns(),
+                        style(&batch, precision, false),
+                    )
                 }),
                 Output::Progress(_) if told.elapsed() < PROGRESS_INTERVAL => {}
                 Output::Progress(_) if !may_go_on() => abort.cancel(),
@@ -92,12 +98,23 @@ fn tell(lines: &mut Lines, progress: &Replayed) {
     lines.flush();
 }
 
+/// The plainest that shows all of the batch.
+fn style(batch: &Batch<'_>, precision: Precision, alerts: bool) -> Style {
+    let format = match batch.columns().map(|column| column.kind).find(|kind| *kind != Kind::Value) {
+        _ if alerts => Format::Alerts,
+        None => Format::Points,
+        Some(Kind::Statement) => Format::Cql,
+        Some(_) => Format::Changes,
+    };
+    Style { format, precision, rescale: None }
+}
+
 /// Each point or alert, with one more key ahead of its own.
-fn rows(lines: &mut Lines, (key, value): (&str, &str), batch: &Batch<'_>, columns: &[u32], alerts: bool) {
+fn rows(lines: &mut Lines, (key, value): (&str, &str), batch: &Batch<'_>, columns: &[u32], style: Style) {
     let (mut template, mut objects, mut opening) =
         (Template::default(), Vec::new(), format!("{{\"{key}\":").into_bytes());
     put_text(&mut opening, value);
-    template.style.format = if alerts { Format::Alerts } else { Format::Points };
+    template.style = style;
     let _never_breaks =
         template.render(batch, columns, 0, b'\n', &mut objects, |_, _| ControlFlow::Continue(()));
     for members in objects.split(|byte| *byte == b'\n').filter_map(|object| object.strip_prefix(b"{")) {

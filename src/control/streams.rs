@@ -10,7 +10,7 @@ use super::wire::Reply;
 use super::{Caller, Control, Refusal, View, triggers};
 use crate::config::{Config, Privilege, StreamInfo, place_of};
 use crate::runtime::Intent;
-use crate::source::{SourceSettings, mqtt};
+use crate::source::SourceSettings;
 use crate::sql::CreateStream;
 use crate::store::Record;
 use crate::stream::{Stream, stream_path};
@@ -22,7 +22,7 @@ const SEEING: [Privilege; 3] = [Privilege::CreateStream, Privilege::DropStream, 
 
 pub(super) struct Found<'a> {
     pub stream: &'a Arc<Stream>,
-    source: &'a mqtt::Settings,
+    source: &'a SourceSettings,
     info: &'a StreamInfo,
 }
 
@@ -38,7 +38,7 @@ pub(super) fn find<'a>(
         caller.require(*first, [&stream_path(name)])?;
     }
     match (config.sources.get(name), config.streams.get(name)) {
-        (Some(SourceSettings::Mqtt(source)), Some(info)) if let Some(stream) = &source.stream => {
+        (Some(source), Some(info)) if let Some(stream) = source.stream() => {
             Ok(Found { stream, source, info })
         }
         _ => Err(Refusal::missing(
@@ -132,13 +132,14 @@ impl Control {
             fed.partition(|(_, trigger)| caller.may(&triggers::SEEING, &trigger.selector.path));
         let unseen = (!unseen.is_empty()).then(|| format!("{} that you may not see", unseen.len()));
         let connected_to = self.lock()?.runtime.connected_to(name);
+        let (servers, topics) = source.subscription();
         let facts: [(&str, Json); 11] = [
             (
                 "connection",
                 connected_to.map_or("not connected".into(), |broker| format!("connected to {broker}")).into(),
             ),
-            ("servers", source.brokers()?.iter().map(|broker| broker.to_string()).collect()),
-            ("topics", source.topics.clone().into()),
+            ("servers", servers.into()),
+            ("topics", topics.into()),
             ("path", path.to_string().into()),
             ("messages_in", metrics.messages_in.get().into()),
             ("messages_dead_lettered", metrics.dead_lettered.get().into()),

@@ -8,6 +8,7 @@
 //!   u8   format version
 //!   i64  when the source read the first point, in microseconds since the epoch
 //!   u8   timestamp precision
+//!   u32  the partition that it came from, or 0
 //!   prefixed  the source's name
 //!   prefixed  the `Audience`, as postcard
 //!   u32 count, count × (prefixed key, prefixed value): marks
@@ -17,9 +18,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::model::{Audience, Batches, Precision, Reader, Short, Tick, clock_at, put_prefixed};
+use crate::model::{Audience, Batches, Precision, Reader, Share, Short, Tick, clock_at, put_prefixed};
 
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 pub const HEADER_LEN: usize = 16;
 
 /// What sources need to resume, by keys of their choosing. A later value replaces an earlier one, and an empty one removes it.
@@ -36,7 +37,7 @@ impl Draft {
     pub fn new(
         source: &str,
         audience: &Audience,
-        precision: Precision,
+        (precision, share): (Precision, Share),
         received: SystemTime,
         marks: Marks,
         batches: &Batches,
@@ -46,6 +47,7 @@ impl Draft {
         bytes.push(VERSION);
         bytes.extend(clock_at(received).to_be_bytes());
         bytes.push(precision as u8);
+        bytes.extend(share.0.to_be_bytes());
         put_prefixed(&mut bytes, source.as_bytes());
         put_prefixed(&mut bytes, &postcard::to_stdvec(audience).unwrap_or_default());
         bytes.extend((marks.len() as u32).to_be_bytes());
@@ -70,7 +72,7 @@ impl Draft {
     }
 
     fn without_points(audience: &Audience, marks: Marks) -> Self {
-        Self::new("", audience, Precision::default(), SystemTime::now(), marks, &Batches::default())
+        Self::new("", audience, Default::default(), SystemTime::now(), marks, &Batches::default())
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -127,6 +129,7 @@ pub(super) fn find_intact(bytes: &[u8], offset: u64) -> Option<usize> {
 pub(super) struct Payload<'a> {
     pub received: SystemTime,
     pub precision: Precision,
+    pub share: Share,
     pub source: &'a str,
     pub audience: Audience,
     pub marks: Vec<(&'a [u8], &'a [u8])>,
@@ -143,6 +146,7 @@ impl<'a> Payload<'a> {
         Ok(Self {
             received: UNIX_EPOCH.checked_add(since_epoch).ok_or(Short)?,
             precision: Precision::from_code(reader.u8()?).ok_or(Short)?,
+            share: Share(reader.u32()?),
             source: str::from_utf8(reader.prefixed()?).map_err(|_| Short)?,
             audience: postcard::from_bytes(reader.prefixed()?).map_err(|_| Short)?,
             marks: (0..reader.u32()?)
@@ -159,6 +163,7 @@ pub struct Frame {
     pub offset: u64,
     pub received: SystemTime,
     pub precision: Precision,
+    pub share: Share,
     pub source: String,
     pub audience: Audience,
     payload: Vec<u8>,
@@ -167,11 +172,12 @@ pub struct Frame {
 
 impl Frame {
     pub(super) fn new(offset: u64, payload: Vec<u8>) -> Result<Self, Short> {
-        let Payload { received, precision, source, audience, batches, .. } = Payload::read(&payload)?;
+        let Payload { received, precision, share, source, audience, batches, .. } = Payload::read(&payload)?;
         Ok(Self {
             offset,
             received,
             precision,
+            share,
             source: source.into(),
             audience,
             batches_start: payload.len() - batches.len(),

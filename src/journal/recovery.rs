@@ -86,7 +86,7 @@ impl Scan {
             let version = payload.first().copied().unwrap_or_default();
             ensure!(
                 version == VERSION,
-                "it has format {version}, which a newer afterwrite wrote; this one reads format {VERSION}"
+                "it has format {version}, which an older or newer afterwrite wrote; this one reads format {VERSION}"
             );
             for (key, value) in Payload::read(payload).map(|payload| payload.marks).unwrap_or_default() {
                 scan.marks.insert(String::from_utf8_lossy(key).into(), value.into());

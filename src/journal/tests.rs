@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 
 use super::*;
 use crate::metrics::Metrics;
-use crate::model::{Precision, batches};
+use crate::model::batches;
 use crate::testing::row;
 
 const ROOMY: u64 = 1 << 30;
@@ -17,7 +17,7 @@ fn draft(number: u8) -> Draft {
     Draft::new(
         "db",
         &Default::default(),
-        Precision::Ms,
+        Default::default(),
         SystemTime::now(),
         marks,
         &row("root.d", &["s"], number.into()),
@@ -137,7 +137,7 @@ fn a_newer_format_is_refused_and_left_alone() {
         [&[0; 8][..], &3u32.to_be_bytes(), &crc32fast::hash(&payload).to_be_bytes(), &payload].concat();
     fs::write(segment::path(dir.path(), 0), &bytes).unwrap();
     let error = Journal::open(dir.path(), ROOMY, 0, Metrics::default().journal(), |_| {}).err().unwrap();
-    assert!(format!("{error:#}").contains("a newer afterwrite"));
+    assert!(format!("{error:#}").contains("older or newer afterwrite"));
     assert_eq!(fs::read(segment::path(dir.path(), 0)).unwrap(), bytes);
 }
 

@@ -36,6 +36,7 @@ pub struct SourceMetrics {
     pub points_in: IntCounter,
     pub journalled: IntCounter,
     pub unmatched: IntCounter,
+    pub deletes: IntCounter,
 }
 
 #[derive(Clone)]
@@ -43,12 +44,12 @@ pub struct LogMetrics {
     pub source: SourceMetrics,
     pub internal: IntCounter,
     pub replica: IntCounter,
-    pub deletes: IntCounter,
     pub vanished: IntCounter,
     pub damaged: IntCounter,
     pub lag: IntGauge,
 }
 
+#[derive(Clone)]
 pub struct BrokerMetrics {
     pub source: SourceMetrics,
     pub messages_in: IntCounter,
@@ -58,6 +59,25 @@ pub struct BrokerMetrics {
     pub dropped_unreadable: IntCounter,
     pub sessions_lost: IntCounter,
     pub misfits: IntCounter,
+    pub last_error: LastError,
+}
+
+/// For a member of a consumer group.
+#[derive(Clone)]
+pub struct GroupMetrics {
+    pub partitions: IntGauge,
+    pub reassignments: IntCounter,
+    pub lag: IntGauge,
+    pub offsets_reset: IntCounter,
+}
+
+pub struct CdcMetrics {
+    pub source: SourceMetrics,
+    pub vanished: IntCounter,
+    pub damaged: IntCounter,
+    pub unknown_table: IntCounter,
+    pub lag: IntGauge,
+    pub size: IntGauge,
     pub last_error: LastError,
 }
 
@@ -195,10 +215,34 @@ impl Metrics {
             source: source.source(),
             internal: source.filtered("internal"),
             replica: source.filtered("replica"),
-            deletes: source.counter("deletes_in_total", "Deletes read from a log. They are not forwarded."),
             vanished: source.gaps("vanished"),
             damaged: source.gaps("damaged"),
-            lag: source.gauge("source_lag_bytes", "Bytes of a database's log that are still to be read."),
+            lag: source.log_lag(),
+        }
+    }
+
+    pub fn cdc_source(&self, name: &str) -> CdcMetrics {
+        let source = self.labelled(&[("source", name)]);
+        CdcMetrics {
+            source: source.source(),
+            vanished: source.gaps("vanished"),
+            damaged: source.gaps("damaged"),
+            unknown_table: source.gaps("unknown_table"),
+            lag: source.log_lag(),
+            size: source.gauge("source_cdc_size_bytes", "Size of the files in cdc_raw."),
+            last_error: source.last_error(),
+        }
+    }
+
+    pub fn group_member(&self, name: &str) -> GroupMetrics {
+        let source = self.labelled(&[("source", name)]);
+        GroupMetrics {
+            partitions: source
+                .gauge("source_partitions", "Kafka partitions that are assigned to this process."),
+            reassignments: source
+                .counter("source_reassignments_total", "Times that partitions came or went."),
+            lag: source.gauge("source_lag_messages", "Records of its partitions that are still to be read."),
+            offsets_reset: source.gaps("offset_reset"),
         }
     }
 
@@ -316,7 +360,12 @@ impl<'a> Labelled<'a> {
             points_in: self.counter("points_in_total", "Points read from a source."),
             journalled: self.counter("points_journalled_total", "Points handed to the journal."),
             unmatched: self.filtered("unmatched"),
+            deletes: self.counter("deletes_in_total", "Deletes read from a source."),
         }
+    }
+
+    fn log_lag(&self) -> IntGauge {
+        self.gauge("source_lag_bytes", "Bytes of a database's log that are still to be read.")
     }
 
     fn filtered(&self, reason: &'a str) -> IntCounter {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Heard, Pattern};
+use super::{Assignment, Heard, Pattern};
 
 /// Stored as postcard, so a new kind goes last.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,10 +31,11 @@ pub struct Witness {
     pub heard: Option<Heard>,
     /// Set if it has no series but these, and so nothing to say about others.
     pub only: Option<Pattern>,
+    pub assignment: Assignment,
 }
 
 impl From<Heard> for Witness {
     fn from(heard: Heard) -> Self {
-        Self { heard: Some(heard), only: None }
+        Self { heard: Some(heard), ..Self::default() }
     }
 }

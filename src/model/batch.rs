@@ -6,16 +6,19 @@
 //! ```text
 //! batch   prefixed(tag 1, prefixed shape, u32 rows, rows × i64 time, one column for each name)
 //! shape   prefixed device, then each measurement name, prefixed
-//! column  u8 kind: a DataType or MIXED, plus HAS_NULLS
+//! column  u8: a DataType or MIXED, plus HAS_NULLS
 //!         with HAS_NULLS, ceil(rows / 8) bytes; a set bit is a null, lowest bit first
 //!         fixed width: rows × value
 //!         otherwise:   rows × u32 end, then the values; under MIXED each starts with its DataType
 //! ```
+//!
+//! A batch with tag 2 is one row of [`Change`]s. After its time come the details that they share, prefixed,
+//! and each column starts with `u8 Kind, prefixed details`.
 
-use super::{DataType, Point, Reader, Short, Value};
+use super::{Change, DataType, Kind, Point, Reader, Short, Value};
 
-/// Leaves room for other kinds of record, such as deletes.
 pub(super) const BATCH_TAG: u8 = 1;
+pub(super) const CHANGES_TAG: u8 = 2;
 pub(super) const HAS_NULLS: u8 = 0x80;
 pub(super) const MIXED: u8 = 0x7f;
 
@@ -24,6 +27,8 @@ pub struct Batch<'a> {
     pub(super) encoded: &'a [u8],
     shape: &'a [u8],
     times: &'a [[u8; 8]],
+    /// What its changes share, if it is a row of changes.
+    pub details: Option<&'a [u8]>,
     columns: &'a [u8],
 }
 
@@ -37,7 +42,8 @@ impl<'a> Batch<'a> {
     fn read(outer: &mut Reader<'a>) -> Result<Self, Short> {
         let start = *outer;
         let mut reader = Reader::new(outer.prefixed()?);
-        if reader.u8()? != BATCH_TAG {
+        let tag = reader.u8()?;
+        if !matches!(tag, BATCH_TAG | CHANGES_TAG) {
             return Err(Short);
         }
         let shape = reader.prefixed()?;
@@ -46,6 +52,7 @@ impl<'a> Batch<'a> {
             encoded: outer.since(start),
             shape,
             times: reader.take_items(rows, 8)?.as_chunks().0,
+            details: (tag == CHANGES_TAG).then(|| reader.prefixed()).transpose()?,
             columns: reader.rest(),
         })
     }
@@ -81,8 +88,12 @@ impl<'a> Batch<'a> {
     pub fn columns(&self) -> impl Iterator<Item = Column<'a>> + Clone + use<'a> {
         let mut names = Reader::new(self.encoded_names());
         let mut reader = Reader::new(self.columns);
-        let rows = self.rows();
-        std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, &mut reader).ok())
+        let (rows, is_change) = (self.rows(), self.details.is_some());
+        std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, is_change, &mut reader).ok())
+    }
+
+    pub fn has_only_values(&self) -> bool {
+        self.details.is_none() || self.columns().all(|column| column.kind == Kind::Value)
     }
 
     /// The numbers of its columns.
@@ -90,29 +101,35 @@ impl<'a> Batch<'a> {
         (0..).take(self.columns().count()).collect()
     }
 
+    /// The plain values of this name.
     pub fn column(&self, name: &str) -> Option<Column<'a>> {
-        self.columns().find(|column| column.name() == name)
+        self.columns().find(|column| column.name() == name && column.kind == Kind::Value)
     }
 
     /// Each column, and whether it is among the `chosen`, which ascend.
     pub fn flagged_columns<'b>(
         &self,
         chosen: &'b [u32],
-    ) -> impl Iterator<Item = (Column<'a>, bool)> + use<'a, 'b> {
+    ) -> impl Iterator<Item = (Column<'a>, bool)> + Clone + use<'a, 'b> {
         let mut upcoming = chosen.iter().peekable();
         self.columns().zip(0..).map(move |(column, index)| (column, upcoming.next_if_eq(&&index).is_some()))
     }
 
     /// Row by row.
     pub fn each_point(self) -> impl Iterator<Item = Point<'a>> {
+        self.each_change().map(|(point, _)| point)
+    }
+
+    pub fn each_change(self) -> impl Iterator<Item = (Point<'a>, Kind)> {
         self.times().enumerate().flat_map(move |(row, timestamp)| {
             let point = move |column: Column<'a>| {
-                Some(Point {
+                let point = Point {
                     device: self.device(),
                     measurement: column.name(),
                     timestamp,
                     value: column.get(row)?,
-                })
+                };
+                Some((point, column.kind))
             };
             self.columns().filter_map(point)
         })
@@ -143,6 +160,8 @@ fn name(bytes: &[u8]) -> &str {
 pub struct Column<'a> {
     pub(super) encoded: &'a [u8],
     name: &'a [u8],
+    pub kind: Kind,
+    pub(super) details: &'a [u8],
     rows: usize,
     /// `None` in a mixed column.
     data_type: Option<DataType>,
@@ -152,11 +171,16 @@ pub struct Column<'a> {
 }
 
 impl<'a> Column<'a> {
-    fn read(name: &'a [u8], rows: usize, reader: &mut Reader<'a>) -> Result<Self, Short> {
+    #[inline]
+    fn read(name: &'a [u8], rows: usize, is_change: bool, reader: &mut Reader<'a>) -> Result<Self, Short> {
+        let (kind, details) = match is_change {
+            true => (Kind::from_code(reader.u8()?).ok_or(Short)?, reader.prefixed()?),
+            false => (Kind::Value, &[][..]),
+        };
         let start = *reader;
-        let kind = reader.u8()?;
-        let data_type = DataType::from_code(kind & !HAS_NULLS);
-        let nulls = reader.take(if kind & HAS_NULLS == 0 { 0 } else { rows.div_ceil(8) })?;
+        let code = reader.u8()?;
+        let data_type = DataType::from_code(code & !HAS_NULLS);
+        let nulls = reader.take(if code & HAS_NULLS == 0 { 0 } else { rows.div_ceil(8) })?;
         let (ends, values) = match data_type.and_then(DataType::width) {
             Some(width) => (&[][..], reader.take_items(rows, width)?),
             None => {
@@ -165,11 +189,16 @@ impl<'a> Column<'a> {
                 (ends, reader.take(len as usize)?)
             }
         };
-        Ok(Self { encoded: reader.since(start), name, rows, data_type, nulls, ends, values })
+        Ok(Self { encoded: reader.since(start), name, kind, details, rows, data_type, nulls, ends, values })
     }
 
     pub fn name(&self) -> &'a str {
         name(self.name)
+    }
+
+    pub(super) fn change(&self) -> Change<'a> {
+        let value = self.get(0).unwrap_or(Value::NONE);
+        Change { measurement: self.name(), value, kind: self.kind, details: self.details }
     }
 
     pub fn points(&self) -> usize {

@@ -1,7 +1,7 @@
 //! Builds batches in the layout that `batch` describes.
 
-use super::batch::{BATCH_TAG, HAS_NULLS, MIXED};
-use super::{Batch, Column, DataType, Value, batches, put_prefixed};
+use super::batch::{BATCH_TAG, CHANGES_TAG, HAS_NULLS, MIXED};
+use super::{Batch, Change, DataType, Value, batches, put_prefixed};
 
 /// Batches, back to back in one buffer.
 #[derive(Debug, Default, Clone)]
@@ -32,6 +32,40 @@ impl Batches {
         self.bytes.extend_from_slice(batch.encoded);
     }
 
+    /// The `chosen` columns, which ascend. None make no batch.
+    pub fn push_columns(&mut self, batch: &Batch<'_>, chosen: &[u32]) {
+        let columns =
+            batch.flagged_columns(chosen).filter_map(|(column, is_chosen)| is_chosen.then_some(column));
+        match batch.details.zip(batch.times().next()) {
+            _ if chosen.is_empty() => {}
+            Some((shared, time)) => {
+                self.push_changes(batch.device(), time, shared, columns.map(|one| one.change()))
+            }
+            None => {
+                let writer = self.begin(batch.device(), columns.clone().map(|one| one.name()), batch.times());
+                columns.for_each(|column| writer.out.extend_from_slice(column.encoded));
+            }
+        }
+    }
+
+    /// One row. `shared` are details of all of its changes.
+    pub fn push_changes<'a>(
+        &mut self,
+        device: &str,
+        time: i64,
+        shared: &[u8],
+        changes: impl Iterator<Item = Change<'a>> + Clone,
+    ) {
+        let names = changes.clone().map(|change| change.measurement);
+        let mut writer = self.begin_as(CHANGES_TAG, device, names, [time].into_iter());
+        put_prefixed(writer.out, shared);
+        for Change { value, kind, details, .. } in changes {
+            writer.out.push(kind as u8);
+            put_prefixed(writer.out, details);
+            writer.values([Some(&value)].into_iter());
+        }
+    }
+
     /// Starts a batch. The caller then writes one column for each name, with one cell for each time.
     pub fn begin(
         &mut self,
@@ -39,9 +73,19 @@ impl Batches {
         names: impl IntoIterator<Item = impl AsRef<str>>,
         times: impl ExactSizeIterator<Item = i64>,
     ) -> BatchWriter<'_> {
+        self.begin_as(BATCH_TAG, device, names, times)
+    }
+
+    fn begin_as(
+        &mut self,
+        tag: u8,
+        device: &str,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        times: impl ExactSizeIterator<Item = i64>,
+    ) -> BatchWriter<'_> {
         let out = &mut self.bytes;
         let start = out.len();
-        out.extend([0, 0, 0, 0, BATCH_TAG, 0, 0, 0, 0]);
+        out.extend([0, 0, 0, 0, tag, 0, 0, 0, 0]);
         put_prefixed(out, device.as_bytes());
         for name in names {
             put_prefixed(out, name.as_ref().as_bytes());
@@ -63,10 +107,6 @@ pub struct BatchWriter<'a> {
 }
 
 impl BatchWriter<'_> {
-    pub fn copy(&mut self, column: &Column<'_>) {
-        self.out.extend_from_slice(column.encoded);
-    }
-
     /// Writes a column of a fixed-width type whose values, nulls included, are already encoded.
     pub fn fixed(&mut self, data_type: DataType, nulls: impl Iterator<Item = bool>, values: &[u8]) {
         self.head(data_type as u8, nulls);

@@ -1,14 +1,16 @@
-//! Paths, patterns, values and batches. Nothing here does I/O.
+//! Paths, patterns, values, batches and their JSON forms. Nothing here does I/O.
 
 mod alert;
+mod assignment;
 mod audience;
 mod batch;
 mod batch_writer;
+mod change;
 mod clock;
-mod delete;
+mod json;
 pub mod path;
 mod pattern;
-mod payload;
+pub mod payload;
 mod point_writer;
 mod reader;
 mod selection;
@@ -18,13 +20,14 @@ mod trie;
 mod value;
 
 pub use alert::Alert;
+pub use assignment::{Assignment, Share};
 pub use audience::{Audience, Tick, Witness};
 pub use batch::{Batch, Column, batches};
 pub use batch_writer::{BatchWriter, Batches};
+pub use change::{ALL_BELOW, Change, Kind, Kinds, WHOLE_ROW, put_detail, put_range};
 pub use clock::{Heard, Micros, clock_at, micros};
-pub use delete::{Delete, DeleteTarget, TagFilter};
+pub use json::{Members, Text, Typed, without_bom};
 pub use pattern::Pattern;
-pub use payload::{Text, Typed, without_bom};
 pub use point_writer::{Point, PointWriter};
 pub use reader::{Reader, Short, put_prefixed};
 pub use selection::Selection;

@@ -110,6 +110,19 @@ pub fn canonical_node(node: &str) -> Result<Cow<'_, str>, PathError> {
     }
 }
 
+/// The same for a delete's, which may be a wildcard.
+pub fn canonical_wild_node(node: &str) -> Result<Cow<'_, str>, PathError> {
+    match canonical_node(node) {
+        Err(PathError::Wildcard(_)) if is_bare(&node.replace('*', "")) => Ok(node.into()),
+        other => other,
+    }
+}
+
+pub fn canonical_wild_device(device: &str) -> Result<String, PathError> {
+    nodes_below_root(device)?
+        .try_fold("root".to_owned(), |path, node| Ok(path + "." + &canonical_wild_node(node)?))
+}
+
 pub(super) fn nodes_below_root(path: &str) -> Result<impl Iterator<Item = &str>, PathError> {
     if path.len() > MAX_LEN {
         return Err(PathError::TooLong);

@@ -44,7 +44,7 @@ impl Glob {
 }
 
 impl Step {
-    fn parse(node: &str) -> Result<Self, PathError> {
+    pub(super) fn parse(node: &str) -> Result<Self, PathError> {
         if node.is_empty() {
             return Err(PathError::EmptyNode);
         } else if node == "**" {
@@ -82,7 +82,7 @@ impl Step {
     }
 
     /// Whether some node fits both steps.
-    fn meets(&self, other: &Self) -> bool {
+    pub(super) fn meets(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::AnyDepth, _) | (_, Self::AnyDepth) => true,
             (Self::Name(a), Self::Name(b)) => a == b,

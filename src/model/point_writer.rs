@@ -5,6 +5,8 @@ use super::{Batches, Value};
 /// A batch is closed at this many cells, since its values wait here unencoded.
 const MAX_CELLS: usize = 4096;
 const MAX_TEXT_LEN: usize = 64 << 10;
+/// Only a row that is this many times as large is cut in two, since expressions read its other columns.
+const MAX_ROW_FACTOR: usize = 2;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Point<'a> {
@@ -35,9 +37,12 @@ impl PointWriter {
     }
 
     pub fn push(&mut self, point: &Point<'_>) {
-        let cells = self.times.len() * self.width;
-        let is_sparse = cells > 8 * self.points + 64;
-        if self.device != point.device || is_sparse || cells >= MAX_CELLS || self.text_len >= MAX_TEXT_LEN {
+        let (cells, is_same_row) =
+            (self.times.len() * self.width, self.times.last() == Some(&point.timestamp));
+        let is_sparse = cells > 8 * self.points + 64 && !is_same_row;
+        let factor = if is_same_row { MAX_ROW_FACTOR } else { 1 };
+        let is_full = cells >= factor * MAX_CELLS || self.text_len >= factor * MAX_TEXT_LEN;
+        if self.device != point.device || is_sparse || is_full {
             self.close_batch();
             point.device.clone_into(&mut self.device);
         }
@@ -54,8 +59,13 @@ impl PointWriter {
     }
 
     pub fn take(&mut self) -> Batches {
+        std::mem::take(self.batches())
+    }
+
+    /// All points so far. Batches that are added here keep their place in the order.
+    pub fn batches(&mut self) -> &mut Batches {
         self.close_batch();
-        std::mem::take(&mut self.done)
+        &mut self.done
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Batch, Pattern, PatternTrie, ShapeCache};
+use super::{Batch, Kinds, Pattern, PatternTrie, ShapeCache};
 
 pub struct Selection {
     trie: PatternTrie,
@@ -10,8 +10,13 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Takes only plain values.
     pub fn new<'a>(patterns: impl IntoIterator<Item = &'a Pattern>) -> Self {
-        Self { trie: PatternTrie::new(patterns), cache: ShapeCache::default() }
+        Self::of_kinds(patterns.into_iter().map(|pattern| (pattern, Kinds::VALUES)))
+    }
+
+    pub fn of_kinds<'a>(patterns: impl IntoIterator<Item = (&'a Pattern, Kinds)>) -> Self {
+        Self { trie: PatternTrie::of_kinds(patterns), cache: ShapeCache::default() }
     }
 
     /// The numbers of the matching columns, ascending.

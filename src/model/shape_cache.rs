@@ -35,6 +35,10 @@ impl<T: ?Sized> ShapeCache<T> {
         batch: &Batch<'_>,
         work_out: impl FnOnce() -> Arc<T>,
     ) -> Arc<T> {
+        // The key tells neither kinds nor wildcards apart.
+        if !batch.has_only_values() {
+            return work_out();
+        }
         let places = trie.walk(batch.device(), &mut self.walk);
         self.key.clear();
         for number in [places.len()].iter().chain(places) {

@@ -1,11 +1,12 @@
 //! The JSON object that stands for one point.
 
+use std::borrow::Cow;
 use std::io::Write;
 use std::ops::{ControlFlow, Range};
 
 use serde::Deserialize;
 
-use super::{Batch, Batches, Column, DataType, Precision, Value};
+use super::{Batch, Batches, Column, DataType, Kind, Precision, Value};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -13,6 +14,8 @@ pub enum Format {
     /// The fixed template.
     #[default]
     Points,
+    /// The same with the operation, the type and any details. It shows more than plain values.
+    Changes,
     /// A row as IoTDB's MQTT service takes it.
     Iotdb,
     /// Each value is an object already.
@@ -20,13 +23,24 @@ pub enum Format {
     /// The fixed template and `type`, for sinks that read their messages back.
     #[serde(skip)]
     Typed,
+    /// Plain values and scripts' statements, written as changes are.
+    #[serde(skip)]
+    Cql,
+}
+
+impl Format {
+    fn shows(self, kind: Kind) -> bool {
+        kind == Kind::Value || self == if kind == Kind::Statement { Self::Cql } else { Self::Changes }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Style {
     pub format: Format,
-    /// From the timestamps' unit to the one that is wanted.
-    pub rescale: Option<(Precision, Precision)>,
+    /// The timestamps' unit.
+    pub precision: Precision,
+    /// Another that is wanted.
+    pub rescale: Option<Precision>,
 }
 
 /// Renders points. It owns only scratch space, and is kept to save allocations.
@@ -38,6 +52,10 @@ pub struct Template {
 }
 
 impl Template {
+    pub fn of_changes(precision: Precision) -> Self {
+        Self { style: Style { format: Format::Changes, precision, rescale: None }, ..Self::default() }
+    }
+
     /// Renders the `chosen` columns row by row, each object followed by `separator`.
     ///
     /// A cell's number is its row times the batch's column count, plus its column. Rendering starts
@@ -55,7 +73,7 @@ impl Template {
         let first_row = first_cell.checked_div(width).unwrap_or(0);
         let mut digits = itoa::Buffer::new();
         for (row, time) in (0u32..).zip(batch.times()).skip(first_row as usize) {
-            let time = self.style.rescale.map_or(time, |(from, to)| to.of_nanos(from.nanos(time)));
+            let time = self.style.rescale.map_or(time, |to| to.of_nanos(self.style.precision.nanos(time)));
             let time = digits.format(time).as_bytes();
             for (index, column, opening) in &columns {
                 let cell = row.saturating_mul(width).saturating_add(*index);
@@ -65,6 +83,9 @@ impl Template {
                 let start = out.len();
                 let opening = self.openings.get(opening.clone()).unwrap_or_default();
                 put_object(out, self.style.format, [opening, time], &value);
+                if matches!(self.style.format, Format::Changes | Format::Cql) {
+                    put_change(out, batch, column, &value, self.style.precision);
+                }
                 out.push(separator);
                 rendered(cell, out.len() - start)?;
             }
@@ -97,8 +118,8 @@ impl Template {
 
         let mut columns = Vec::with_capacity(chosen.len());
         let mut width = 0;
-        for column in batch.columns() {
-            if chosen.get(columns.len()) == Some(&width) {
+        for (column, is_chosen) in batch.flagged_columns(chosen) {
+            if is_chosen && self.style.format.shows(column.kind) {
                 let start = out.len();
                 out.extend_from_within(shared.clone());
                 put_text(out, column.name());
@@ -123,13 +144,46 @@ fn put_object(out: &mut Vec<u8>, format: Format, [opening, time]: [&[u8]; 2], va
     } else {
         out.extend_from_slice(b",\"value\":");
     }
+    // IoTDB has no type for JSON.
+    let value = match (format, value) {
+        (Format::Iotdb | Format::Typed, Value::Json(json)) => &Value::Text(Cow::Borrowed(json)),
+        _ => value,
+    };
     put_value(out, value);
     let _infallible = match (format, value.data_type()) {
+        (Format::Changes | Format::Cql, _) => return,
         (Format::Points | Format::Alerts, _) => Ok(()),
         (Format::Iotdb, DataType::Whole | DataType::Digits) => write!(out, "]"),
         (Format::Iotdb, data_type) => write!(out, "],\"datatypes\":[\"{}\"]", data_type.name()),
         (Format::Typed, data_type) => write!(out, ",\"type\":\"{}\"", data_type.name()),
     };
+    out.push(b'}');
+}
+
+/// Ends an object of the `changes` format.
+#[inline]
+fn put_change(
+    out: &mut Vec<u8>,
+    batch: &Batch<'_>,
+    column: &Column<'_>,
+    value: &Value<'_>,
+    precision: Precision,
+) {
+    out.extend_from_slice(b",\"op\":\"");
+    out.extend_from_slice(column.kind.op().as_bytes());
+    if column.kind != Kind::Value && *value == Value::NONE {
+        out.extend_from_slice(b"\",\"type\":null,\"precision\":\"");
+    } else {
+        out.extend_from_slice(b"\",\"type\":\"");
+        out.extend_from_slice(value.data_type().name().as_bytes());
+        out.extend_from_slice(b"\",\"precision\":\"");
+    }
+    out.extend_from_slice(precision.name().as_bytes());
+    out.push(b'"');
+    if let Some(shared) = batch.details {
+        out.extend_from_slice(shared);
+        out.extend_from_slice(column.details);
+    }
     out.push(b'}');
 }
 
@@ -145,7 +199,7 @@ pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
         Value::Float(number) => put_float(out, *number),
         Value::Double(number) => put_float(out, *number),
         Value::Text(text) | Value::String(text) => put_text(out, text),
-        Value::Digits(digits) => out.extend_from_slice(digits.as_bytes()),
+        Value::Digits(json) | Value::Json(json) => out.extend_from_slice(json.as_bytes()),
         Value::Date(date) => {
             let (year, rest) = (date / 10_000, date.unsigned_abs() % 10_000);
             let _infallible = write!(out, "\"{year:04}-{:02}-{:02}\"", rest / 100, rest % 100);

@@ -1,12 +1,12 @@
 //! Matches a batch against many patterns in one walk.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
 use super::pattern::{Glob, Step};
-use super::{Batch, Pattern, path};
+use super::{Batch, Kind, Kinds, Pattern, path};
 
 /// The columns of a batch that one pattern matches.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,6 +22,7 @@ pub struct PatternTrie {
     /// The first is `root`.
     nodes: Vec<Node>,
     depths: Vec<usize>,
+    kinds: Vec<Kinds>,
 }
 
 #[derive(Debug, Default)]
@@ -49,9 +50,14 @@ pub(super) struct Walk {
 
 #[expect(clippy::indexing_slicing, reason = "the trie makes every index that it uses")]
 impl PatternTrie {
+    /// Matches only plain values.
     pub fn new<'a>(patterns: impl IntoIterator<Item = &'a Pattern>) -> Self {
-        let mut trie = Self { nodes: vec![Node::default()], depths: Vec::new() };
-        for (index, pattern) in patterns.into_iter().enumerate() {
+        Self::of_kinds(patterns.into_iter().map(|pattern| (pattern, Kinds::VALUES)))
+    }
+
+    pub fn of_kinds<'a>(patterns: impl IntoIterator<Item = (&'a Pattern, Kinds)>) -> Self {
+        let mut trie = Self { nodes: vec![Node::default()], depths: Vec::new(), kinds: Vec::new() };
+        for (index, (pattern, kinds)) in patterns.into_iter().enumerate() {
             let end = pattern.steps.iter().fold(0, |node, step| trie.child(node, step));
             trie.nodes[end].ends.push(index);
             if pattern.is_prefix() {
@@ -59,6 +65,7 @@ impl PatternTrie {
                 trie.nodes[below].ends.push(index);
             }
             trie.depths.push(pattern.depth());
+            trie.kinds.push(kinds);
         }
         trie
     }
@@ -89,9 +96,16 @@ impl PatternTrie {
         let at_device = self.walk(batch.device(), &mut walk);
         let mut found = BTreeMap::<_, Vec<u32>>::new();
         for (index, column) in (0..).zip(batch.columns()) {
-            self.step(at_device, column.name(), &mut next);
-            for &pattern in next.iter().flat_map(|&node| &self.nodes[node].ends) {
-                found.entry((Reverse(self.depths[pattern]), pattern)).or_default().push(index);
+            if column.kind == Kind::Value {
+                self.step(at_device, column.name(), &mut next);
+            } else {
+                let nodes = path::split(batch.device()).skip(1).chain([column.name()]);
+                next = nodes.fold(vec![0], |at, node| self.step_wild(&at, node));
+            }
+            let patterns = next.iter().flat_map(|&node| &self.nodes[node].ends);
+            for &pattern in patterns.filter(|&&pattern| self.kinds[pattern].has(column.kind)) {
+                let columns = found.entry((Reverse(self.depths[pattern]), pattern)).or_default();
+                columns.extend((columns.last() != Some(&index)).then_some(index));
             }
         }
         found.into_iter().map(|((_, pattern), columns)| Match { pattern, columns: columns.into() }).collect()
@@ -118,6 +132,29 @@ impl PatternTrie {
             }
         }
         at
+    }
+
+    /// Where any node leads that fits this one, which may hold wildcards.
+    fn step_wild(&self, from: &[usize], node: &str) -> Vec<usize> {
+        if !node.contains('*') || node.starts_with('`') {
+            let mut to = Vec::new();
+            self.step(from, node, &mut to);
+            return to;
+        }
+        // One that we cannot read is taken at its widest, so that no trigger misses a delete.
+        let step = Step::parse(node).unwrap_or(Step::AnyDepth);
+        let (mut reached, mut open) = (BTreeSet::new(), from.to_vec());
+        while let Some(index) = open.pop() {
+            let node = &self.nodes[index];
+            let fits = |name: &str| if let Step::Glob(glob) = &step { glob.matches(name) } else { true };
+            let names = node.names.iter().filter(|(name, _)| fits(name)).map(|(_, child)| *child);
+            let globs = node.globs.iter().filter(|(glob, _)| step.meets(&Step::Glob(glob.clone())));
+            let children = names.chain(globs.map(|(_, child)| *child)).chain(node.any_depth);
+            for child in children.chain(node.repeats.then_some(index)) {
+                open.extend((reached.insert(child) && step == Step::AnyDepth).then_some(child));
+            }
+        }
+        reached.into_iter().collect()
     }
 
     fn step(&self, from: &[usize], node: &str, to: &mut Vec<usize>) {
@@ -170,6 +207,35 @@ mod tests {
         ] {
             let found = matches(&[pattern], device, &[name]);
             assert_eq!(!found.is_empty(), expected, "{pattern} on {device}.{name}");
+        }
+    }
+
+    #[test]
+    fn a_delete_reaches_the_patterns_that_share_a_series_with_it_and_take_deletes() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let mut path = |steps| {
+            let nodes =
+                (0..rng.usize(steps)).map(|_| rng.choice([".a", ".ab", ".*", ".**", ".a*", ".*a"]).unwrap());
+            format!("root{}", String::from_iter(nodes))
+        };
+        for _ in 0..2000 {
+            let (pattern, deleted) = (path(0..4).parse::<Pattern>().unwrap(), path(2..5));
+            let (device, measurement) = path::split_last(&deleted);
+            let mut batches = crate::model::Batches::default();
+            let delete = crate::model::Change {
+                measurement,
+                value: crate::model::Value::NONE,
+                kind: Kind::Delete,
+                details: b"",
+            };
+            batches.push_changes(device, 0, b"", [delete].into_iter());
+            let trie = PatternTrie::of_kinds([(&pattern, Kinds::VALUES), (&pattern, Kinds::LOGGED)]);
+            let expected = match deleted.contains('*') {
+                true => pattern.overlaps(&deleted.parse().unwrap()),
+                false => !trie.matches_series(device, measurement).is_empty(),
+            };
+            let expected = Vec::from_iter(expected.then(|| Match { pattern: 1, columns: [0].into() }));
+            assert_eq!(trie.matches(&batches.iter().next().unwrap()), expected, "{pattern} {deleted}");
         }
     }
 

@@ -25,6 +25,8 @@ pub enum DataType {
     Whole = 32,
     /// The same, when an `i64` cannot give its digits back.
     Digits = 33,
+    /// A collection, tuple or user type.
+    Json = 34,
 }
 
 impl DataType {
@@ -42,6 +44,7 @@ impl DataType {
             11 => Self::String,
             32 => Self::Whole,
             33 => Self::Digits,
+            34 => Self::Json,
             _ => return None,
         })
     }
@@ -64,6 +67,7 @@ impl DataType {
             Self::Blob => "BLOB",
             Self::String => "STRING",
             Self::Whole | Self::Digits => "WHOLE",
+            Self::Json => "JSON",
         }
     }
 
@@ -73,7 +77,7 @@ impl DataType {
             Self::Boolean => Some(1),
             Self::Int32 | Self::Float | Self::Date => Some(4),
             Self::Int64 | Self::Double | Self::Timestamp | Self::Whole => Some(8),
-            Self::Text | Self::Blob | Self::String | Self::Digits => None,
+            Self::Text | Self::Blob | Self::String | Self::Digits | Self::Json => None,
         }
     }
 }
@@ -94,9 +98,14 @@ pub enum Value<'a> {
     String(Cow<'a, str>),
     Whole(i64),
     Digits(Cow<'a, str>),
+    /// Valid JSON on one line.
+    Json(Cow<'a, str>),
 }
 
 impl<'a> Value<'a> {
+    /// That of a change which has none, such as a delete.
+    pub const NONE: Self = Self::Json(Cow::Borrowed("null"));
+
     pub fn data_type(&self) -> DataType {
         match self {
             Self::Boolean(_) => DataType::Boolean,
@@ -111,6 +120,7 @@ impl<'a> Value<'a> {
             Self::String(_) => DataType::String,
             Self::Whole(_) => DataType::Whole,
             Self::Digits(_) => DataType::Digits,
+            Self::Json(_) => DataType::Json,
         }
     }
 
@@ -142,7 +152,7 @@ impl<'a> Value<'a> {
                 Some(digits) => hex::decode(digits).ok()?.into(),
                 None => text.into_owned().into_bytes().into(),
             }),
-            DataType::Boolean | DataType::Whole | DataType::Digits => return None,
+            DataType::Boolean | DataType::Whole | DataType::Digits | DataType::Json => return None,
         })
     }
 
@@ -167,7 +177,7 @@ impl<'a> Value<'a> {
 
     /// As in a message, less the quotes.
     pub fn text(&self) -> Cow<'_, str> {
-        if let Self::Text(text) | Self::String(text) = self {
+        if let Self::Text(text) | Self::String(text) | Self::Json(text) = self {
             return Cow::Borrowed(text);
         }
         let mut json = Vec::new();
@@ -178,7 +188,7 @@ impl<'a> Value<'a> {
     #[inline]
     pub fn heap_len(&self) -> usize {
         match self {
-            Self::Text(text) | Self::String(text) | Self::Digits(text) => text.len(),
+            Self::Text(text) | Self::String(text) | Self::Digits(text) | Self::Json(text) => text.len(),
             Self::Blob(bytes) => bytes.len(),
             _ => 0,
         }
@@ -212,6 +222,7 @@ impl<'a> Value<'a> {
             Self::Text(ref value) => Value::Text(text(value)),
             Self::String(ref value) => Value::String(text(value)),
             Self::Digits(ref value) => Value::Digits(text(value)),
+            Self::Json(ref value) => Value::Json(text(value)),
             Self::Blob(ref value) => Value::Blob(blob(value)),
         }
     }
@@ -232,6 +243,7 @@ impl<'a> Value<'a> {
             DataType::String => Self::String(String::from_utf8_lossy(bytes)),
             DataType::Whole => Self::Whole(i64::from_be_bytes(*bytes.first_chunk()?)),
             DataType::Digits => Self::Digits(String::from_utf8_lossy(bytes)),
+            DataType::Json => Self::Json(String::from_utf8_lossy(bytes)),
         })
     }
 
@@ -244,7 +256,7 @@ impl<'a> Value<'a> {
             }
             Self::Float(value) => out.extend(value.to_be_bytes()),
             Self::Double(value) => out.extend(value.to_be_bytes()),
-            Self::Text(text) | Self::String(text) | Self::Digits(text) => {
+            Self::Text(text) | Self::String(text) | Self::Digits(text) | Self::Json(text) => {
                 out.extend_from_slice(text.as_bytes());
             }
             Self::Blob(bytes) => out.extend_from_slice(bytes),
@@ -265,6 +277,14 @@ pub enum Precision {
 impl Precision {
     pub fn from_code(code: u8) -> Option<Self> {
         [Self::Ms, Self::Us, Self::Ns].into_iter().find(|precision| *precision as u8 == code)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ms => "ms",
+            Self::Us => "us",
+            Self::Ns => "ns",
+        }
     }
 
     #[inline]
@@ -293,10 +313,6 @@ impl Precision {
 
 impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Ms => "ms",
-            Self::Us => "us",
-            Self::Ns => "ns",
-        })
+        f.write_str(self.name())
     }
 }

@@ -1,5 +1,8 @@
 //! Connections, as both sources and sinks make them.
 
+mod address;
+pub mod cql;
+pub mod kafka;
 mod mqtt;
 mod secret_url;
 mod tls;
@@ -9,6 +12,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
+pub use address::Address;
 pub use mqtt::{Broker, Connection, Dialer, MAX_PACKET_LEN, MqttError, Qos};
 pub use secret_url::{SecretUrl, is_loopback};
 pub use tls::{ServerTls, TlsSettings};

@@ -1,7 +1,8 @@
 //! TLS: which servers to trust, and which certificate to show.
 
 use native_tls::{Certificate, Identity, TlsAcceptor, TlsConnector};
-use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::{Deserialize, Deserializer, de};
 
 use crate::setting::{FilePath, Invalid, Secret};
 
@@ -20,6 +21,10 @@ impl From<FilePath> for PemFile {
 }
 
 impl PemFile {
+    fn text(&self) -> Option<&str> {
+        Some(self.text.as_ref().ok()?.expose().trim_start())
+    }
+
     fn bytes(&self, key: &str) -> Result<&[u8], Invalid> {
         Ok(self.text.as_ref().map_err(|problem| Invalid::new(key, problem))?.expose().trim_start().as_bytes())
     }
@@ -34,7 +39,44 @@ pub struct TlsSettings {
     key_file: Option<PemFile>,
 }
 
+/// For a server whose address does not say whether it has TLS: `true`, `false`, or a table.
+pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<TlsSettings>, D::Error> {
+    struct Switch;
+    impl<'de> de::Visitor<'de> for Switch {
+        type Value = Option<TlsSettings>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("true, false or a table")
+        }
+
+        fn visit_bool<E>(self, is_on: bool) -> Result<Self::Value, E> {
+            Ok(is_on.then(TlsSettings::default))
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+            let is_on =
+                text.to_lowercase().parse().map_err(|_| E::invalid_value(de::Unexpected::Unit, &self))?;
+            self.visit_bool(is_on)
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+            TlsSettings::deserialize(MapAccessDeserializer::new(table)).map(Some)
+        }
+    }
+    deserializer.deserialize_any(Switch)
+}
+
 impl TlsSettings {
+    /// For libraries with a TLS setup of their own. [`Self::connector`] tells of any fault in the files.
+    pub(super) fn authorities_pem(&self) -> Option<&str> {
+        self.ca_file.as_ref()?.text()
+    }
+
+    /// The certificate and its key, in the same way.
+    pub(super) fn identity_pem(&self) -> Option<[&str; 2]> {
+        Some([self.cert_file.as_ref()?.text()?, self.key_file.as_ref()?.text()?])
+    }
+
     pub fn trusting(ca_file: Option<FilePath>) -> Self {
         Self { ca_file: ca_file.map(PemFile::from), ..Self::default() }
     }

@@ -29,7 +29,8 @@ impl Backlog {
     /// Frames that a trigger's logic had yet to read.
     pub(super) fn add_input(&mut self, frames: Range<u64>, stage: &StageDefinition) {
         let StageDefinition::After { sources, trigger } = stage else { return };
-        let selector = Selector { path: trigger.path.clone(), sources: sources.clone() };
+        let selector =
+            Selector { path: trigger.path.clone(), sources: sources.clone(), kinds: trigger.kinds };
         let spans =
             (!trigger.is_stopped()).then_some(Span { from: frames.start, until: Some(frames.end), selector });
         let progress = Progress {

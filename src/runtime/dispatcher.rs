@@ -89,7 +89,7 @@ impl Dispatcher {
             self.named.entry(route.name.trigger.clone()).or_default().insert(route.name.sink.clone(), number);
         }
         self.lanes.iter().enumerate().for_each(|(number, lane)| lane.number.store(number, Relaxed));
-        self.trie = PatternTrie::new(self.spans.iter().map(|(_, span)| &span.selector.path));
+        self.trie = PatternTrie::of_kinds(self.spans.iter().map(|(_, span)| span.selector.wanted()));
         self.routes = routes;
     }
 

@@ -5,19 +5,20 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 
-use crate::config::{Config, Trigger};
-use crate::model::{Micros, Pattern, clock_at};
+use crate::config::Config;
+use crate::model::{Kinds, Micros, Pattern, clock_at};
 use crate::store::{Record, Store};
 
 /// By source.
 pub struct Journalled(BTreeMap<String, Vec<(Pattern, Micros)>>);
 
 /// Those of stopped triggers too, so that what they miss can be replayed.
-pub fn needed_paths<'a>(config: &'a Config, source: &'a str) -> impl Iterator<Item = &'a Pattern> {
+pub fn needed_paths<'a>(config: &'a Config, source: &'a str) -> impl Iterator<Item = (&'a Pattern, Kinds)> {
     let triggers = config.triggers.values().filter(move |trigger| trigger.selector.sees(source));
     let only = config.sources.get(source).and_then(|source| source.only());
-    let paths = triggers.flat_map(Trigger::reads).chain(&config.general.journal.keep);
-    paths.filter(move |path| only.as_ref().is_none_or(|only| only.overlaps(path)))
+    let read = triggers.flat_map(|trigger| trigger.reads().map(|path| (path, trigger.selector.kinds)));
+    let paths = read.chain(config.general.journal.keep.iter().map(|path| (path, Kinds::LOGGED)));
+    paths.filter(move |(path, _)| only.as_ref().is_none_or(|only| only.overlaps(path)))
 }
 
 impl Journalled {
@@ -38,7 +39,7 @@ impl Journalled {
                 .flatten()
                 .map(|(path, since)| (path.to_string(), *since))
                 .collect();
-            let paths = needed_paths(config, source).map(|path| {
+            let paths = needed_paths(config, source).map(|(path, _)| {
                 let since = same.get(&path.to_string()).copied().or_else(|| self.since(source, path));
                 new.extend(since.is_none().then_some(path));
                 (path.clone(), since.unwrap_or(now))

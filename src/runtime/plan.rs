@@ -7,7 +7,7 @@ use super::Runtime;
 use crate::config::Config;
 use crate::setting::Invalid;
 use crate::sink::Sinks;
-use crate::source::{SourceSettings, iotdb_wal, mqtt};
+use crate::source::{SourceSettings, cassandra, iotdb_wal, kafka, mqtt};
 
 /// All of its files have been read, so only the disk can make applying it fail.
 pub struct Plan {
@@ -21,7 +21,9 @@ pub struct Plan {
 
 pub enum Planned {
     Log(iotdb_wal::Plan),
-    Broker(Box<mqtt::Settings>),
+    Cassandra(Box<cassandra::Settings>),
+    Mqtt(Box<mqtt::Settings>),
+    Kafka(Box<kafka::Settings>),
 }
 
 impl Planned {
@@ -29,7 +31,13 @@ impl Planned {
         let section = if settings.stream().is_some() { "streams" } else { "sources" };
         match settings {
             SourceSettings::IotdbWal(source) => source.plan().map(Self::Log),
-            SourceSettings::Mqtt(source) => source.dialers().map(|_| Self::Broker(source.clone())),
+            SourceSettings::Mqtt(source) => source.dialers().map(|_| Self::Mqtt(source.clone())),
+            SourceSettings::Kafka(source) => {
+                source.cluster.check_files().map(|()| Self::Kafka(source.clone()))
+            }
+            SourceSettings::Cassandra(source) => {
+                source.nodes.check_files().map(|()| Self::Cassandra(source.clone()))
+            }
         }
         .map_err(|invalid| invalid.under(&format!("{section}.{name}")))
     }

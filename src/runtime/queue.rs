@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use std::time::{Instant, SystemTime};
 
 use crate::config::QueueSettings;
-use crate::model::{Batch, Template};
+use crate::model::{Batch, Format, Template};
 use crate::sink::Message;
 use crate::store::Position;
 
@@ -33,6 +33,8 @@ struct Run {
 struct Point {
     cell: u32,
     len: u32,
+    /// A message should not end between it and the point before.
+    continues_row: bool,
 }
 
 /// The first point in a queue.
@@ -103,23 +105,29 @@ impl Queue {
         self.len() >= self.settings.batch_size || self.bytes() >= self.settings.batch_bytes
     }
 
-    /// Takes points until it is full, and then returns the position of the first that it did not look at.
+    /// Takes points until it is full, and then returns the position after the last that it took.
+    /// In the `changes` format it takes whole rows, so that whoever reads them sees a row at once.
     pub fn fill(&mut self, offer: &Offer<'_>, template: &mut Template) -> Option<Position> {
         let (had, settings) = (self.len(), self.settings);
         let mut bytes = self.bytes();
         let mut next = offer.from;
         let mut flow = ControlFlow::Break(());
         if !is_full(&settings, had, bytes) {
+            let keeps_rows = template.style.format == Format::Changes;
+            let width = if keeps_rows { offer.batch.columns().count().max(1) as u32 } else { 1 };
             flow =
                 template.render(offer.batch, offer.columns, next.cell, b',', &mut self.text, |cell, len| {
-                    self.points.push_back(Point { cell, len: len as u32 });
-                    (bytes, next.cell) = (bytes + len, cell + 1);
-                    if !is_full(&settings, self.points.len(), bytes) {
-                        ControlFlow::Continue(())
-                    } else {
-                        ControlFlow::Break(())
+                    let continues_row =
+                        keeps_rows && self.points.len() > had && next.cell > cell - cell % width;
+                    if !continues_row && is_full(&settings, self.points.len(), bytes) {
+                        return ControlFlow::Break(());
                     }
+                    self.points.push_back(Point { cell, len: len as u32, continues_row });
+                    (bytes, next.cell) = (bytes + len, cell + 1);
+                    ControlFlow::Continue(())
                 });
+            // Less the point that found no room.
+            self.text.truncate(self.text_start + bytes);
         }
         if self.len() > had {
             let batch = Position { cell: 0, ..next };
@@ -153,14 +161,28 @@ impl Queue {
     /// Copies the first points into a message: at least one, and then as many as the limits allow.
     pub fn begin_send(&mut self, max_points: usize, max_len: usize) -> Option<Message> {
         let max_len = max_len.min(self.settings.batch_bytes);
-        let (mut lens, mut bytes) = (Vec::with_capacity(max_points.min(self.len())), 0);
-        for point in self.points.iter().take(max_points) {
+        let (mut lens, mut bytes, mut last_row) = (Vec::with_capacity(max_points.min(self.len())), 0, (0, 0));
+        let mut is_cut = false;
+        for point in &self.points {
+            // Only the search for a refused point cuts a row that would fit by its bytes.
+            let finishes_first_row =
+                point.continues_row && last_row.0 == 0 && max_points == self.settings.batch_size;
             // The opening bracket is one byte more.
-            if bytes > 0 && bytes + point.len as usize >= max_len {
+            if bytes > 0
+                && (bytes + point.len as usize >= max_len
+                    || (lens.len() >= max_points && !finishes_first_row))
+            {
+                is_cut = point.continues_row;
                 break;
+            } else if !point.continues_row {
+                last_row = (lens.len(), bytes);
             }
             lens.push(point.len);
             bytes += point.len as usize;
+        }
+        if is_cut && last_row.0 > 0 {
+            lens.truncate(last_row.0);
+            bytes = last_row.1;
         }
         let objects =
             self.text.get(self.text_start..self.text_start + bytes).filter(|objects| !objects.is_empty())?;

@@ -12,9 +12,10 @@ use super::target::Target;
 use crate::config::Config;
 use crate::journal::{Draft, Journal, Marks, Receipt};
 use crate::metrics::Metrics;
-use crate::model::{Audience, Batches, Precision, Selection};
+use crate::model::payload::{self, Decoded};
+use crate::model::{Audience, Batches, Precision, Selection, Share};
 use crate::sink::Message;
-use crate::source::{Intake, SourceSettings, mqtt};
+use crate::source::{Intake, SourceSettings};
 use crate::store::{DeadLetter, Origin, StoredLetter};
 
 const JOURNAL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -80,7 +81,9 @@ impl Resender {
             Origin::Source { is_cut: true, .. } => Err("only the start of the message was kept".into()),
             Origin::Source { source, .. } => self.give_source(source, payload, stored.time.as_microsecond()),
             Origin::Trigger { trigger, precision, before } => {
-                self.give_trigger(trigger, before.as_deref(), *precision, &mqtt::decode_typed(payload)?)
+                let mut points = Decoded::default();
+                payload::decode(payload, &mut points)?;
+                self.give_trigger(trigger, before.as_deref(), *precision, points.batches())
             }
         }
     }
@@ -98,15 +101,14 @@ impl Resender {
     }
 
     fn give_source(&mut self, source: &str, message: &[u8], arrival: i64) -> Result<(), Kept> {
-        let (Some(SourceSettings::Mqtt(settings)), Some(intake)) =
-            (self.config.sources.get(source), self.intakes.get_mut(source))
+        let (Some(decoder), Some(intake)) =
+            (self.config.sources.get(source).and_then(SourceSettings::decoder), self.intakes.get_mut(source))
         else {
             return Err(format!("there is no source or stream {source} any more").into());
         };
-        let (mut batches, metrics) = (Batches::default(), self.metrics.broker_source(source));
-        metrics.misfits.inc_by(settings.decode(message, arrival, &mut batches)?.count);
-        intake.precision = settings.precision;
-        batches.iter().for_each(|batch| intake.take(&batch, &metrics.source));
+        let (mut decoded, metrics) = (Decoded::default(), self.metrics.broker_source(source));
+        metrics.misfits.inc_by(decoder.decode(message, arrival, &mut decoded)?.count);
+        intake.take_decoded(&mut decoded, decoder.precision, Share::default(), &metrics.source);
         self.receipts.extend(intake.is_full().then(|| intake.submit()).flatten());
         Ok(())
     }
@@ -125,7 +127,7 @@ impl Resender {
         });
         let trigger =
             trigger.ok_or_else(|| format!("the trigger {name} is gone, or no longer stands where it did"))?;
-        let mut selection = Selection::new([&trigger.selector.path]);
+        let mut selection = Selection::of_kinds([trigger.selector.wanted()]);
         let audience = if trigger.logic.is_stopped() {
             return Err(format!("the trigger {name} is stopped").into());
         } else if points.iter().any(|batch| selection.columns(&batch).len() < batch.columns().count()) {
@@ -138,7 +140,7 @@ impl Resender {
         let draft = Draft::new(
             before.unwrap_or_default(),
             &audience,
-            precision,
+            (precision, Share::default()),
             SystemTime::now(),
             Marks::new(),
             points,

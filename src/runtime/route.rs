@@ -33,7 +33,8 @@ impl RouteSettings {
         let has_alerts = matches!(audience, Audience::Sinks { alerts: true, .. });
         Style {
             format: if self.format == Format::Alerts && !has_alerts { Format::Points } else { self.format },
-            rescale: self.precision.map(|wanted| (precision, wanted)).filter(|(from, to)| from != to),
+            precision,
+            rescale: self.precision.filter(|wanted| *wanted != precision),
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::config::{Config, before_name};
 use crate::metrics::Metrics;
 use crate::model::Audience;
 use crate::source::iotdb_wal::{self, Until};
-use crate::source::{Demand, Hearings, Intake, SourceSettings, Watchers, mqtt};
+use crate::source::{Connected, Demand, Hearings, Intake, SourceSettings, Watchers, cassandra, kafka, mqtt};
 use crate::trigger::StageDefinition;
 
 /// A source that was started sends an error, or drops its end once it has tried.
@@ -39,7 +39,7 @@ struct Slot {
     planned: Option<Planned>,
     demand: watch::Sender<Demand>,
     stop: CancellationToken,
-    connected_to: mqtt::Connected,
+    connected_to: Connected,
 }
 
 pub struct Sources {
@@ -125,7 +125,7 @@ impl Sources {
             );
         }
         for (name, slot) in &self.slots {
-            let paths = Vec::from_iter(needed_paths(config, name).cloned());
+            let paths = Vec::from_iter(needed_paths(config, name).map(|(path, kinds)| (path.clone(), kinds)));
             slot.demand
                 .send_if_modified(|demand| std::mem::replace(&mut demand.paths, paths) != demand.paths);
         }
@@ -213,7 +213,7 @@ impl Sources {
 struct Starter {
     intake: Intake,
     stop: CancellationToken,
-    connected_to: mqtt::Connected,
+    connected_to: Connected,
     storage: Storage,
     metrics: Metrics,
 }
@@ -225,7 +225,19 @@ impl Starter {
         let outcome = match planned {
             _ if stop.is_cancelled() => Ok(()),
             Planned::Log(plan) => self.tail(plan, until, &mut tried).await,
-            Planned::Broker(settings) => match self.subscriber(&settings) {
+            Planned::Cassandra(settings) => {
+                let (metrics, marks) = (self.metrics.cdc_source(&name), self.storage.journal.marks());
+                cassandra::run(*settings, self.intake, &marks, metrics, &mut tried, stop).await
+            }
+            Planned::Kafka(settings) => {
+                let Self { intake, connected_to, storage, metrics, .. } = self;
+                let (metrics, marks) =
+                    ((metrics.broker_source(&name), metrics.group_member(&name)), storage.journal.marks());
+                kafka::Reader::new(&settings, intake, &marks, storage.dead_letters, metrics, connected_to)
+                    .run(&mut tried, stop)
+                    .await
+            }
+            Planned::Mqtt(settings) => match self.subscriber(&settings) {
                 Ok(subscriber) => return subscriber.run(tried.take(), stop).await,
                 Err(cause) => Err(cause),
             },

@@ -13,7 +13,7 @@ use crate::bell::Bell;
 use crate::config::QueueSettings;
 use crate::journal::{Draft, Journal, Marks};
 use crate::metrics::Metrics;
-use crate::model::{Batches, Precision, Value};
+use crate::model::{Batches, Value};
 use crate::store::{Progress, RouteName, Selector};
 
 const PATHS: [&str; 3] = ["root", "root.*.b", "root.d1"];
@@ -47,7 +47,8 @@ fn new_route(
         batch_bytes: rng.usize(1..1000),
         linger: Duration::ZERO,
     };
-    let selector = Selector { path: PATHS[number].parse().unwrap(), sources: None };
+    let selector =
+        Selector { path: PATHS[number].parse().unwrap(), sources: None, kinds: Default::default() };
     let name = RouteName { trigger: number.to_string(), sink: String::new() };
     let extent = Extent { floor: journal.floor(), head: journal.head() };
     let progress = resume::configured(&name, saved, Some(&selector), queues.number, extent);
@@ -95,8 +96,14 @@ impl World {
                 }
             }
         }
-        let draft =
-            Draft::new("db", &Default::default(), Precision::Ms, SystemTime::now(), Marks::new(), &batches);
+        let draft = Draft::new(
+            "db",
+            &Default::default(),
+            Default::default(),
+            SystemTime::now(),
+            Marks::new(),
+            &batches,
+        );
         self.journal.append(draft).blocking_recv().unwrap();
     }
 

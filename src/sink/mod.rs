@@ -1,8 +1,10 @@
 //! Sinks take messages out of the process.
 
 pub mod alertmanager;
+pub mod cassandra;
 pub mod http;
 mod iotdb;
+pub mod kafka;
 mod message;
 pub mod mqtt;
 mod set;
@@ -108,6 +110,8 @@ pub struct SinkSettings {
 pub enum SinkKind {
     Http(http::Settings),
     Mqtt(mqtt::Settings),
+    Kafka(Box<kafka::Settings>),
+    Cassandra(Box<cassandra::Settings>),
     Stdout,
     Iotdb(http::Settings),
     Alertmanager(alertmanager::Settings),
@@ -118,6 +122,21 @@ impl SinkSettings {
         self.format == Format::Alerts
     }
 
+    pub fn cassandra(&self) -> Option<&cassandra::Settings> {
+        if let SinkKind::Cassandra(settings) = &self.kind { Some(settings) } else { None }
+    }
+
+    /// Whether it can be given more than plain values.
+    pub fn takes_changes(&self) -> bool {
+        self.format == Format::Changes
+    }
+
+    /// Given that the source reads a database of its kind.
+    pub fn feeds_source(&self, name: &String) -> bool {
+        self.feeds.as_ref().is_none_or(|feeds| feeds.contains(name))
+    }
+
+    /// To IoTDB.
     pub fn writes_back(&self) -> bool {
         matches!(self.format, Format::Typed | Format::Iotdb)
     }
@@ -126,7 +145,7 @@ impl SinkSettings {
         match &self.kind {
             SinkKind::Http(server) | SinkKind::Iotdb(server) => std::slice::from_ref(server),
             SinkKind::Alertmanager(settings) => &settings.instances,
-            SinkKind::Mqtt(_) | SinkKind::Stdout => &[],
+            SinkKind::Mqtt(_) | SinkKind::Kafka(_) | SinkKind::Cassandra(_) | SinkKind::Stdout => &[],
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::alertmanager::AlertmanagerSink;
-use super::{Sink, SinkKind, SinkSettings, http, iotdb, mqtt, stdout};
+use super::{Sink, SinkKind, SinkSettings, cassandra, http, iotdb, kafka, mqtt, stdout};
 use crate::setting::Invalid;
 
 #[derive(Debug, Clone, Copy)]
@@ -19,6 +19,8 @@ pub struct Sinks {
     http: http::Pool,
     mqtt: mqtt::Pools,
     alertmanagers: BTreeMap<String, Arc<AlertmanagerSink>>,
+    /// Of those that hold connections of their own.
+    connected: BTreeMap<String, SinkKind>,
 }
 
 impl Sinks {
@@ -33,6 +35,7 @@ impl Sinks {
             http: http::Pool::new(sizes.http, sizes.http_per_route, former.map(|former| &former.http)),
             mqtt: mqtt::Pools::new(sizes.mqtt, former.map(|former| &former.mqtt)),
             alertmanagers: BTreeMap::new(),
+            connected: BTreeMap::new(),
         };
         settings
             .values()
@@ -58,7 +61,16 @@ impl Sinks {
         sink: &SinkSettings,
         former: Option<&Self>,
     ) -> Result<Arc<dyn Sink>, Invalid> {
+        if matches!(sink.kind, SinkKind::Kafka(_) | SinkKind::Cassandra(_)) {
+            self.connected.insert(name.into(), sink.kind.clone());
+            let unchanged = former.filter(|former| former.connected.get(name) == Some(&sink.kind));
+            if let Some(sink) = unchanged.and_then(|former| former.by_name.get(name)) {
+                return Ok(sink.clone());
+            }
+        }
         Ok(match &sink.kind {
+            SinkKind::Kafka(sink) => Arc::new(kafka::KafkaSink::new(sink)?),
+            SinkKind::Cassandra(sink) => Arc::new(cassandra::CassandraSink::new(sink)?),
             SinkKind::Http(sink) => Arc::new(http::HttpSink(http::Client::new(sink, &mut self.http)?)),
             SinkKind::Mqtt(sink) => Arc::new(mqtt::MqttSink::new(sink, &mut self.mqtt)?),
             SinkKind::Stdout => Arc::new(stdout::StdoutSink),

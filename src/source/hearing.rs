@@ -7,12 +7,13 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::model::{Heard, Micros, Pattern, Precision, Tick, Witness, clock_at};
+use crate::model::{Assignment, Heard, Micros, Pattern, Precision, Tick, Witness, clock_at};
 
 #[derive(Debug, Default)]
 struct State {
     heard: Option<Heard>,
     held_at: Option<Micros>,
+    assignment: Assignment,
 }
 
 /// It starts as down.
@@ -23,10 +24,15 @@ pub struct Hearing {
 }
 
 impl Hearing {
-    /// `None` while the source is down.
-    pub fn get(&self) -> Option<Heard> {
-        let State { heard, held_at } = *self.state.lock();
-        heard.map(|heard| Heard { until: heard.until.min(held_at.unwrap_or(Micros::MAX)), ..heard })
+    fn witness(&self, only: Option<Pattern>) -> Witness {
+        let State { heard, held_at, assignment } = &*self.state.lock();
+        let heard =
+            heard.map(|heard| Heard { until: heard.until.min(held_at.unwrap_or(Micros::MAX)), ..heard });
+        Witness { heard, only, assignment: assignment.clone() }
+    }
+
+    pub fn assign(&self, assignment: Assignment) {
+        self.state.lock().assignment = assignment;
     }
 
     pub fn down(&self) {
@@ -81,7 +87,7 @@ impl Hearings {
     }
 
     pub fn tick(&self) -> Tick {
-        let witness = |known: &Known| Witness { heard: known.hearing.get(), only: known.only.clone() };
+        let witness = |known: &Known| known.hearing.witness(known.only.clone());
         self.0.lock().iter().map(|(source, known)| (source.clone(), witness(known))).collect()
     }
 

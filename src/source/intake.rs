@@ -7,14 +7,15 @@ use tokio::sync::watch;
 use super::{Hearing, Watchers};
 use crate::journal::{Draft, Journal, Marks, Receipt};
 use crate::metrics::SourceMetrics;
-use crate::model::{Audience, Batch, Batches, Pattern, Precision, Selection};
+use crate::model::payload::Decoded;
+use crate::model::{Audience, Batch, Batches, Kind, Kinds, Pattern, Precision, Selection, Share};
 
 const FRAME_LEN: usize = 256 << 10;
 
 /// What the triggers want of a source at present.
 #[derive(Debug, Default)]
 pub struct Demand {
-    pub paths: Vec<Pattern>,
+    pub paths: Vec<(Pattern, Kinds)>,
     pub audience: Audience,
 }
 
@@ -24,7 +25,12 @@ pub struct Intake {
     demand: watch::Receiver<Demand>,
     needed: Selection,
     pub watchers: Watchers,
-    pub precision: Precision,
+    /// The unit and the partition of `batches`.
+    origin: (Precision, Share),
+    /// Of a frame that ended early, for another origin. Frames are synced in their order.
+    earlier: Option<Receipt>,
+    /// The bytes of such frames.
+    earlier_len: usize,
     pub hearing: Hearing,
     audience: Audience,
     batches: Batches,
@@ -53,43 +59,71 @@ impl Intake {
             source: source.into(),
             journal,
             needed: Selection::new([]),
-            precision: Precision::default(),
+            origin: Default::default(),
+            earlier: None,
+            earlier_len: 0,
             batches: Batches::default(),
             marks: Marks::new(),
             received: SystemTime::UNIX_EPOCH,
         }
     }
 
+    /// For what is taken from now on.
+    pub fn set_origin(&mut self, precision: Precision, share: Share) {
+        if self.origin != (precision, share) && !self.batches.is_empty() {
+            let len = self.earlier_len + self.batches.as_bytes().len();
+            (self.earlier, self.earlier_len) = (self.submit(), len);
+        }
+        self.origin = (precision, share);
+    }
+
+    /// `precision` is that of the timestamps that do not state their own.
+    pub fn take_decoded(
+        &mut self,
+        message: &mut Decoded,
+        precision: Precision,
+        share: Share,
+        metrics: &SourceMetrics,
+    ) {
+        for (batch, precision) in message.each(precision) {
+            self.set_origin(precision, share);
+            self.take(&batch, metrics);
+        }
+    }
+
     pub fn take(&mut self, batch: &Batch<'_>, metrics: &SourceMetrics) {
         if self.demand.has_changed().unwrap_or(false) {
             let Demand { paths, audience } = &*self.demand.borrow_and_update();
-            (self.needed, self.audience) = (Selection::new(paths), audience.clone());
+            (self.needed, self.audience) =
+                (Selection::of_kinds(paths.iter().map(|(path, kinds)| (path, *kinds))), audience.clone());
         }
         self.watchers.show_batch(&self.source, batch);
         let needed = self.needed.columns(batch);
-        let (mut columns, mut points, mut kept) = (0, 0, 0);
-        let mut upcoming = needed.iter().peekable();
-        for column in batch.columns() {
-            points += column.points() as u64;
-            kept += upcoming.next_if_eq(&&columns).map_or(0, |_| column.points() as u64);
+        let (mut columns, mut points, mut kept, mut is_wanted) = (0, 0, 0, false);
+        for (column, is_needed) in batch.flagged_columns(&needed) {
+            if column.kind == Kind::Delete {
+                metrics.deletes.inc();
+                is_wanted |= is_needed;
+            } else {
+                points += column.points() as u64;
+                kept += if is_needed { column.points() as u64 } else { 0 };
+            }
             columns += 1;
         }
         metrics.points_in.inc_by(points);
         metrics.journalled.inc_by(kept);
         metrics.unmatched.inc_by(points - kept);
-        if kept == 0 {
+        if kept == 0 && !is_wanted {
             return;
         }
         if self.batches.is_empty() {
             self.received = SystemTime::now();
         }
-        if needed.len() == columns as usize {
-            return self.batches.push(batch);
+        if needed.len() == columns {
+            self.batches.push(batch)
+        } else {
+            self.batches.push_columns(batch, &needed)
         }
-        let chosen = (0..).zip(batch.columns()).filter(|(index, _)| needed.binary_search(index).is_ok());
-        let names = chosen.clone().map(|(_, column)| column.name());
-        let mut writer = self.batches.begin(batch.device(), names, batch.times());
-        chosen.for_each(|(_, column)| writer.copy(&column));
     }
 
     /// Records where the source would resume once all that was taken so far is in the journal.
@@ -108,7 +142,7 @@ impl Intake {
     }
 
     pub fn is_full(&self) -> bool {
-        self.batches.as_bytes().len() >= FRAME_LEN
+        self.earlier_len + self.batches.as_bytes().len() >= FRAME_LEN
     }
 
     /// The same as [`Self::MAX_OPEN_RECEIPTS`], but fewer if a large batch has made this frame large.
@@ -118,14 +152,16 @@ impl Intake {
 
     /// Appends the points and marks as one frame, if there are any.
     pub fn submit(&mut self) -> Option<Receipt> {
+        let earlier = self.earlier.take();
+        self.earlier_len = 0;
         if self.batches.is_empty() && self.marks.is_empty() {
-            return None;
+            return earlier;
         }
         let received = if self.has_points() { self.received } else { SystemTime::now() };
         let draft = Draft::new(
             &self.source,
             &self.audience,
-            self.precision,
+            self.origin,
             received,
             std::mem::take(&mut self.marks),
             &self.batches,

@@ -4,35 +4,83 @@
 //! would resume. It acknowledges nothing, to anyone, before the frame's receipt has resolved. After a
 //! crash it may therefore deliver points again, but it passes none over.
 
+pub mod cassandra;
 mod hearing;
 mod intake;
 pub mod iotdb_wal;
+pub mod kafka;
+mod log;
+mod message;
 pub mod mqtt;
 mod watchers;
 
 pub use hearing::{Hearing, Hearings};
 pub use intake::{Demand, Intake};
+pub use message::{Connected, Decoder, Inbox, Incoming};
 pub use watchers::{Seen, Watch, Watchers};
 
 use std::sync::Arc;
 
+use serde::Deserialize;
+
 use crate::model::{Pattern, Precision};
 use crate::stream::{Stream, stream_path};
+
+/// Where reading begins on the first run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Start {
+    Beginning,
+    #[default]
+    End,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum SourceSettings {
     IotdbWal(iotdb_wal::Settings),
+    Cassandra(Box<cassandra::Settings>),
     Mqtt(Box<mqtt::Settings>),
+    Kafka(Box<kafka::Settings>),
 }
 
 impl SourceSettings {
     /// The sink that writes its points to the database.
     pub fn store(&self) -> Option<&String> {
-        if let Self::Mqtt(source) = self { source.store.as_ref() } else { None }
+        match self {
+            Self::Mqtt(source) => source.store.as_ref(),
+            Self::Kafka(source) => source.store.as_ref(),
+            Self::IotdbWal(_) | Self::Cassandra(_) => None,
+        }
     }
 
     pub fn stream(&self) -> Option<&Arc<Stream>> {
-        if let Self::Mqtt(source) = self { source.stream.as_ref() } else { None }
+        match self {
+            Self::Mqtt(source) => source.stream.as_ref(),
+            Self::Kafka(source) => source.stream.as_ref(),
+            Self::IotdbWal(_) | Self::Cassandra(_) => None,
+        }
+    }
+
+    /// `None` for a log.
+    pub fn decoder(&self) -> Option<Decoder> {
+        match self {
+            Self::Mqtt(source) => Some(source.decoder()),
+            Self::Kafka(source) => Some(source.decoder()),
+            Self::IotdbWal(_) | Self::Cassandra(_) => None,
+        }
+    }
+
+    /// A broker source's servers and topics.
+    pub fn subscription(&self) -> (Vec<String>, &[String]) {
+        match self {
+            Self::Mqtt(source) => {
+                (source.brokers().iter().flatten().map(ToString::to_string).collect(), &source.topics)
+            }
+            Self::Kafka(source) => {
+                (source.cluster.brokers.iter().map(ToString::to_string).collect(), &source.topics)
+            }
+            Self::IotdbWal(_) | Self::Cassandra(_) => Default::default(),
+        }
     }
 
     /// Covers all of its series, if they are known.
@@ -48,7 +96,9 @@ impl SourceSettings {
     pub fn stated_precision(&self) -> Precision {
         match self {
             Self::IotdbWal(source) => source.precision.unwrap_or_default(),
+            Self::Cassandra(source) => source.precision,
             Self::Mqtt(source) => source.precision,
+            Self::Kafka(source) => source.precision,
         }
     }
 }

@@ -25,7 +25,7 @@ pub enum Seen {
 }
 
 enum Wanted {
-    Points(Selector, Mutex<Selection>),
+    Points(Selector, Box<Mutex<Selection>>),
     Messages { source: String },
 }
 
@@ -58,7 +58,7 @@ pub struct Watchers(Arc<RwLock<Vec<Arc<Shared>>>>);
 impl Watchers {
     pub fn watch_points(&self, selector: Selector) -> Result<Watch, String> {
         let selection = Selection::new([&selector.path]);
-        self.watch(Wanted::Points(selector, selection.into()))
+        self.watch(Wanted::Points(selector, Box::new(selection.into())))
     }
 
     pub fn watch_messages(&self, source: &str) -> Result<Watch, String> {

@@ -1,5 +1,6 @@
 //! The lexer and the parser. Nothing here does I/O, or knows what a name means.
 
+pub mod cql;
 mod expression;
 mod fields;
 mod lexer;

@@ -46,6 +46,8 @@ pub struct CreateTrigger {
     pub name: String,
     pub if_not_exists: bool,
     pub is_before: bool,
+    /// It has Cassandra's form.
+    pub is_on_table: bool,
     pub path: Pattern,
     /// A Java class or a script, with its place.
     pub executor: Option<(usize, String)>,
@@ -156,7 +158,15 @@ impl Parser<'_> {
             );
         }
         let attributes = if self.takes("WITH") { self.attributes()? } else { Vec::new() };
-        Ok(CreateTrigger { name, if_not_exists, is_before, path, executor, attributes })
+        Ok(CreateTrigger {
+            name,
+            if_not_exists,
+            is_before,
+            is_on_table: keyword == "USING",
+            path,
+            executor,
+            attributes,
+        })
     }
 
     fn path(&mut self) -> Parsed<Pattern> {
@@ -173,7 +183,7 @@ impl Parser<'_> {
         let error = self.expected("keyspace.table, or AFTER INSERT before ON");
         let names = self.separated(".", Self::name).unwrap_or_default();
         let [keyspace, table] = names.as_slice() else { return Err(error) };
-        format!("root.{}.{}", path::quote(keyspace), path::quote(table)).parse().map_err(|_| error)
+        super::cql::table_path(keyspace, table).parse().map_err(|_| error)
     }
 
     /// Commas are optional, as in Kuiper.

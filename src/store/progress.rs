@@ -6,7 +6,7 @@ use redb::{ReadableTable, TableDefinition};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use crate::model::Pattern;
+use crate::model::{Kinds, Pattern};
 
 /// From trigger and sink to [`Progress`] as JSON.
 const PROGRESS: TableDefinition<(&str, &str), &str> = TableDefinition::new("progress");
@@ -39,9 +39,15 @@ pub struct Selector {
     pub path: Pattern,
     /// `None` is every source.
     pub sources: Option<Vec<String>>,
+    #[serde(default)]
+    pub kinds: Kinds,
 }
 
 impl Selector {
+    pub fn wanted(&self) -> (&Pattern, Kinds) {
+        (&self.path, self.kinds)
+    }
+
     pub fn sees(&self, source: &str) -> bool {
         self.sources.as_ref().is_none_or(|sources| sources.iter().any(|name| name == source))
     }

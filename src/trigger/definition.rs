@@ -13,7 +13,7 @@ use super::rules::Program;
 use super::script::Script;
 use super::window::WindowSettings;
 use super::{Surroundings, output::Emitter};
-use crate::model::{Micros, Pattern, Witness};
+use crate::model::{Kinds, Micros, Pattern, Witness};
 use crate::setting::{Invalid, Period, Secrets, Size};
 
 /// Logic that reads the journal at one position: an AFTER trigger, or the BEFORE triggers of a source.
@@ -64,6 +64,10 @@ impl StageDefinition {
         self.sees(source) && witness.only.as_ref().is_none_or(|only| only.overlaps(&self.path()))
     }
 
+    pub fn kinds(&self) -> Kinds {
+        if let Self::After { trigger, .. } = self { trigger.kinds } else { Kinds::LOGGED }
+    }
+
     /// The series that it must be given.
     pub fn path(&self) -> Pattern {
         match self {
@@ -77,6 +81,8 @@ impl StageDefinition {
 pub struct Definition {
     pub name: String,
     pub path: Pattern,
+    #[serde(default)]
+    pub kinds: Kinds,
     pub sinks: Vec<Recipient>,
     /// The sinks for points that are out of order.
     pub late: Vec<String>,
@@ -109,6 +115,21 @@ pub enum Pause {
 pub struct Recipient {
     pub name: String,
     pub takes_alerts: bool,
+    #[serde(default)]
+    pub cql: Option<Cql>,
+}
+
+/// What a sink that writes to Cassandra takes beside a script's statements.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cql {
+    Points,
+    NoPoints,
+}
+
+impl Recipient {
+    pub fn takes_points(&self) -> bool {
+        !self.takes_alerts && self.cql != Some(Cql::NoPoints)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -141,6 +162,8 @@ pub struct Findings {
     pub writes: Vec<Pattern>,
     /// A point can take long, so it should not share a thread.
     pub is_heavy: bool,
+    /// Its script has `fireRow`.
+    pub takes_rows: bool,
     pub warnings: Vec<String>,
 }
 
@@ -148,6 +171,11 @@ impl Definition {
     /// Whether it only hands its points to its sinks.
     pub fn is_plain(&self) -> bool {
         self.script.is_none() && self.steps().iter().all(|(_, is_set)| !is_set)
+    }
+
+    /// Whether what it puts out are the very points that it was given.
+    pub fn only_filters(&self) -> bool {
+        self.script.is_none() && self.steps().iter().all(|(key, is_set)| !is_set || *key == "where")
     }
 
     /// Its script's name, or the steps that it has.
@@ -187,7 +215,7 @@ impl Definition {
         let surroundings = Surroundings::default();
         let script = Script::load(self, file, Emitter::new(self, None, &surroundings), &surroundings);
         script
-            .map(|_| Findings { is_heavy: true, ..Findings::default() })
+            .map(|script| Findings { is_heavy: true, takes_rows: script.takes_rows, ..Findings::default() })
             .map_err(|problem| Invalid::new("script", problem))
     }
 }

@@ -17,6 +17,8 @@ pub enum Way {
     Onward(String),
     /// Into this stream, whose series do not follow from those that were published.
     Stream(String),
+    /// Through this sink into a table of Cassandra, of which the same holds.
+    Table(String),
 }
 
 #[derive(Debug)]
@@ -57,7 +59,7 @@ impl Feedback {
         let overlaps =
             |reader: &usize| graph.triggers.get(*reader).is_some_and(|(_, path)| path.overlaps(output));
         let readers = graph.readers.get(way).into_iter().flatten().copied();
-        readers.filter(overlaps).try_for_each(|reader| graph.link(trigger, reader))
+        graph.link_all(trigger, readers.filter(overlaps))
     }
 
     /// The same for one series.
@@ -71,14 +73,29 @@ impl Feedback {
         let graph = self.0.read();
         let Some(readers) = graph.readers.get(way) else { return Ok(()) };
         let matching = graph.trie.matches_series(device, measurement).into_iter();
-        matching.filter(|reader| readers.contains(reader)).try_for_each(|reader| graph.link(trigger, reader))
+        graph.link_all(trigger, matching.filter(|reader| readers.contains(reader)))
     }
 }
 
 impl Graph {
-    fn link(&self, trigger: &str, reader: usize) -> Result<(), String> {
-        let Some(writer) = self.triggers.iter().position(|(name, _)| name == trigger) else { return Ok(()) };
+    /// All or none: output that is refused is never sent, so it must not stand in another trigger's way.
+    fn link_all(&self, trigger: &str, readers: impl Iterator<Item = usize>) -> Result<(), String> {
+        let mut readers = readers.peekable();
+        let writer = readers.peek().and_then(|_| self.triggers.iter().position(|(name, _)| name == trigger));
+        let Some(writer) = writer else { return Ok(()) };
         let mut links = self.links.lock();
+        let new = Vec::from_iter(readers.map(|reader| (writer, reader)).filter(|link| !links.contains(link)));
+        new.iter().try_for_each(|link| self.check(&links, trigger, *link))?;
+        links.extend(new);
+        Ok(())
+    }
+
+    fn check(
+        &self,
+        links: &BTreeSet<(usize, usize)>,
+        trigger: &str,
+        (writer, reader): (usize, usize),
+    ) -> Result<(), String> {
         let (mut reached_from, mut open) = (BTreeMap::from([(reader, writer)]), vec![reader]);
         while let Some(at) = open.pop() {
             for &(_, next) in links.range((at, 0)..(at + 1, 0)) {
@@ -89,7 +106,6 @@ impl Graph {
             }
         }
         if !reached_from.contains_key(&writer) {
-            links.insert((writer, reader));
             return Ok(());
         }
         let backwards =

@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use alert::AlertSettings;
 pub use attributes::Texts;
-pub use definition::{Definition, Findings, Pause, Recipient, ScriptFile, StageDefinition, StateLimits};
+pub use definition::{Cql, Definition, Findings, Pause, Recipient, ScriptFile, StageDefinition, StateLimits};
 pub use feedback::{Feedback, Way};
 pub use output::Outlet;
 pub use query::{PointQuery, RowQuery};
@@ -38,7 +38,7 @@ pub use stage::Stage;
 pub use window::WindowSettings;
 
 use crate::metrics::TriggerMetrics;
-use crate::model::{Micros, Precision};
+use crate::model::{Micros, Precision, Share};
 
 /// How a batch came.
 #[derive(Debug, Clone, Copy, Default)]
@@ -46,6 +46,14 @@ pub struct Arrival {
     /// When its source read it.
     pub clock: Micros,
     pub precision: Precision,
+    pub share: Share,
+}
+
+impl Arrival {
+    /// From a source without partitions.
+    pub fn new(clock: Micros, precision: Precision) -> Self {
+        Self { clock, precision, share: Share::default() }
+    }
 }
 
 /// What a stage shares with the rest of the process.

@@ -3,9 +3,9 @@
 use tracing::warn;
 
 use super::alert::Firing;
-use super::{Definition, Surroundings, Way};
+use super::{Cql, Definition, Recipient, Surroundings, Way};
 use crate::metrics::{Skip, TriggerMetrics};
-use crate::model::{Audience, Batches, Micros, Point, PointWriter, Precision, Value};
+use crate::model::{Audience, Batch, Batches, Micros, Point, PointWriter, Precision, Value};
 use crate::throttle::Throttle;
 
 /// A stream that has gathered this much is passed on at once.
@@ -24,13 +24,20 @@ struct Stream {
     audience: Audience,
     precision: Precision,
     writer: PointWriter,
+    /// Its sink takes nothing but a script's statements.
+    only_by_name: bool,
 }
 
 impl Stream {
     fn new<'a>(trigger: &str, sinks: impl IntoIterator<Item = &'a String>, alerts: bool) -> Self {
         let audience =
             Audience::Sinks { trigger: trigger.into(), sinks: sinks.into_iter().cloned().collect(), alerts };
-        Self { audience, precision: Precision::default(), writer: PointWriter::default() }
+        Self {
+            audience,
+            precision: Precision::default(),
+            writer: PointWriter::default(),
+            only_by_name: false,
+        }
     }
 
     fn sinks(&self) -> &[String] {
@@ -43,11 +50,16 @@ impl Stream {
 
     #[inline]
     fn push(&mut self, point: &Point<'_>, precision: Precision, outlet: &mut dyn Outlet) {
+        self.writer_for(precision, outlet).push(point);
+    }
+
+    #[inline]
+    fn writer_for(&mut self, precision: Precision, outlet: &mut dyn Outlet) -> &mut PointWriter {
         if precision != self.precision || self.writer.len() >= SPILL_LEN {
             self.flush(outlet);
             self.precision = precision;
         }
-        self.writer.push(point);
+        &mut self.writer
     }
 
     fn flush(&mut self, outlet: &mut dyn Outlet) {
@@ -105,7 +117,11 @@ impl Emitter {
         let (name, sinks) = (&definition.name, definition.sinks.iter());
         // A script can address each sink, and only one stream for each keeps its order.
         let streams = if definition.script.is_some() {
-            sinks.map(|sink| Stream::new(name, [&sink.name], sink.takes_alerts)).collect()
+            let stream = |sink: &Recipient| Stream {
+                only_by_name: sink.cql == Some(Cql::NoPoints),
+                ..Stream::new(name, [&sink.name], sink.takes_alerts)
+            };
+            sinks.map(stream).collect()
         } else {
             let of_kind = |alerts| {
                 Stream::new(
@@ -143,6 +159,21 @@ impl Emitter {
         }
         if only.is_none() {
             self.pass_on(point, precision);
+        }
+    }
+
+    /// The `chosen` changes of a row as they are, to one sink or else to all that take points.
+    pub fn copy(
+        &mut self,
+        row: &Batch<'_>,
+        chosen: &[u32],
+        precision: Precision,
+        only: Option<&str>,
+        outlet: &mut dyn Outlet,
+    ) {
+        self.tally.points_out += chosen.len() as u64;
+        for stream in addressed(&mut self.streams, only).filter(|stream| !stream.takes_alerts()) {
+            stream.writer_for(precision, outlet).batches().push_columns(row, chosen);
         }
     }
 
@@ -221,7 +252,17 @@ impl Emitter {
     ) {
         let mut writer = PointWriter::default();
         points.iter().for_each(|point| writer.push(point));
-        self.metrics.dead_lettered.inc_by(points.len() as u64);
+        self.dead_letter_batches(reason, precision, &writer.take(), outlet);
+    }
+
+    pub fn dead_letter_batches(
+        &mut self,
+        reason: String,
+        precision: Precision,
+        points: &Batches,
+        outlet: &mut dyn Outlet,
+    ) {
+        self.metrics.dead_lettered.inc_by(points.iter().map(|batch| batch.points() as u64).sum());
         if self.warnings.allows() {
             warn!(
                 trigger = self.trigger,
@@ -230,7 +271,7 @@ impl Emitter {
             );
         }
         self.metrics.last_error.set(&reason);
-        outlet.dead_letter(&self.trigger, reason, precision, &writer.take());
+        outlet.dead_letter(&self.trigger, reason, precision, points);
     }
 
     pub fn flush(&mut self, outlet: &mut dyn Outlet) {
@@ -249,5 +290,7 @@ impl Emitter {
 
 #[inline]
 fn addressed<'a>(streams: &'a mut [Stream], only: Option<&'a str>) -> impl Iterator<Item = &'a mut Stream> {
-    streams.iter_mut().filter(move |stream| only.is_none_or(|only| stream.sinks() == [only]))
+    streams
+        .iter_mut()
+        .filter(move |stream| only.map_or(!stream.only_by_name, |only| stream.sinks() == [only]))
 }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value as Json};
 
 use super::{Arrival, Outlet, Stage, StageDefinition, Surroundings};
-use crate::model::{Audience, Batches, Heard, Micros, Point, Precision, Tick, Value};
+use crate::model::{Audience, Batches, Heard, Kind, Micros, Point, Precision, Tick, Value};
 
 /// A point or an alert with its `trigger` and `sink`, or a point with its `trigger` and `dead_letter`.
 pub type Simulated = Map<String, Json>;
@@ -48,7 +48,7 @@ impl Simulation {
             matches!(definition, StageDefinition::Before { .. }) && definition.sees(source)
         };
         if self.stages.iter().any(|stage| is_ahead(&stage.definition)) {
-            let arrival = Arrival { clock: self.clock(), precision };
+            let arrival = Arrival::new(self.clock(), precision);
             self.each(is_ahead, |stage, outlet| {
                 batches.iter().for_each(|batch| stage.take(&batch, arrival, outlet))
             });
@@ -87,7 +87,7 @@ impl Simulation {
     }
 
     fn after_insert(&mut self, source: &str, precision: Precision, batches: &Batches) {
-        let arrival = Arrival { clock: self.clock(), precision };
+        let arrival = Arrival::new(self.clock(), precision);
         let sees = |definition: &StageDefinition| {
             matches!(definition, StageDefinition::After { .. }) && definition.sees(source)
         };
@@ -121,12 +121,13 @@ impl Outlet for Collector {
         let Audience::Sinks { trigger, sinks, alerts } = audience else {
             return self.passed.push((precision, batches.clone()));
         };
-        for point in batches.iter().flat_map(|batch| batch.each_point()) {
-            let fields = if *alerts {
+        for (point, kind) in batches.iter().flat_map(|batch| batch.each_change()) {
+            let mut fields = if *alerts {
                 serde_json::from_str(&point.value.text()).unwrap_or_default()
             } else {
                 fields(&point)
             };
+            fields.extend((kind != Kind::Value).then(|| ("op".into(), kind.op().into())));
             self.outputs.extend(sinks.iter().map(|sink| labelled(fields.clone(), trigger, ("sink", sink))));
         }
     }

@@ -5,7 +5,7 @@ use super::rules::{Program, Rules};
 use super::script::Script;
 use super::{Arrival, Definition, Outlet, Pause, StageDefinition, Surroundings};
 use crate::metrics::TriggerMetrics;
-use crate::model::{Audience, Batch, Batches, Heard, Micros, Precision, Selection, Tick};
+use crate::model::{Assignment, Audience, Batch, Batches, Heard, Kind, Micros, Precision, Selection, Tick};
 use crate::store::StateRows;
 
 const SPILL_LEN: usize = 256 << 10;
@@ -94,6 +94,8 @@ pub struct Stage {
     pub definition: StageDefinition,
     links: Vec<Link>,
     passed: Option<Passed>,
+    /// As of the last tick, for those of its sources that have partitions.
+    assignments: Option<Vec<Assignment>>,
 }
 
 impl Stage {
@@ -116,14 +118,14 @@ impl Stage {
             let logic = logic.map_err(|problem| format!("trigger {}: {problem}", trigger.name))?;
             Ok(Link {
                 logic,
-                selection: Selection::new([&trigger.path]),
+                selection: Selection::of_kinds([(&trigger.path, trigger.kinds)]),
                 gauges,
                 pause: trigger.pause,
                 is_started: false,
             })
         };
         let links = definition.triggers().iter().map(link).collect::<Result<_, String>>()?;
-        Ok(Self { links, passed: before.map(|_| Passed::default()), definition })
+        Ok(Self { links, passed: before.map(|_| Passed::default()), assignments: None, definition })
     }
 
     /// Drops what loading a script has put in its `state`, ahead of restoring what was saved.
@@ -154,7 +156,19 @@ impl Stage {
     }
 
     pub fn take(&mut self, batch: &Batch<'_>, arrival: Arrival, outlet: &mut dyn Outlet) {
-        run(&mut self.links, &mut self.passed, batch, arrival, outlet);
+        // BEFORE triggers can hold points back until after the tick that tells of their partition's loss.
+        self.assignments.take_if(|known| known.iter().any(|assignment| assignment.is_foreign(arrival.share)));
+        if self.passed.is_none() || batch.has_only_values() {
+            return run(&mut self.links, &mut self.passed, batch, arrival, outlet);
+        }
+        // BEFORE triggers see only values, and must not hold the rest back.
+        let (values, others): (Vec<_>, Vec<_>) =
+            (0..).zip(batch.columns()).partition(|(_, one)| one.kind == Kind::Value);
+        let mut parts = Batches::default();
+        for part in [others, values] {
+            parts.push_columns(batch, &Vec::from_iter(part.into_iter().map(|(number, _)| number)));
+        }
+        parts.iter().for_each(|part| run(&mut self.links, &mut self.passed, &part, arrival, outlet));
     }
 
     /// The same for points that have passed the triggers ahead of this one.
@@ -174,8 +188,26 @@ impl Stage {
         })?
     }
 
+    /// Whether partitions have come or gone since its last tick, or may have before a restart.
+    pub fn is_reassigned(&self, tick: &Tick) -> bool {
+        let mut now = self.assignments_in(tick).peekable();
+        now.peek().is_some() && self.assignments.as_ref().is_none_or(|known| !now.eq(known))
+    }
+
+    fn assignments_in<'a>(&'a self, tick: &'a Tick) -> impl Iterator<Item = &'a Assignment> {
+        let own = tick.iter().filter(|(source, witness)| self.definition.listens_to(source, witness));
+        own.map(|(_, witness)| &witness.assignment).filter(|assignment| !assignment.topics.is_empty())
+    }
+
     pub fn tick(&mut self, tick: &Tick, outlet: &mut dyn Outlet) {
         if let Some(heard) = self.heard(tick) {
+            if self.is_reassigned(tick) {
+                let assignments = Vec::from_iter(self.assignments_in(tick).cloned());
+                self.each(heard.until, outlet, |link, outlet| {
+                    either!(&mut link.logic, inner => inner.reassign(&assignments, heard.until, outlet));
+                });
+                self.assignments = Some(assignments);
+            }
             self.each(heard.until, outlet, |link, outlet| {
                 let heard = match link.pause {
                     Pause::Never => heard,
@@ -261,7 +293,7 @@ impl Stage {
         let mut links = self.links.as_mut_slice();
         while let Some((link, rest)) = links.split_first_mut() {
             act(link, outlet);
-            run_onward(link, rest, &mut self.passed, clock, outlet);
+            run_onward(link, rest, &mut self.passed, Arrival { clock, ..Arrival::default() }, outlet);
             links = rest;
         }
         self.flush(outlet);
@@ -279,7 +311,7 @@ fn run(
         let chosen = link.selection.columns(batch);
         if !chosen.is_empty() && link.pause != Pause::Stopped {
             either!(&mut link.logic, inner => inner.take(batch, &chosen, arrival, outlet));
-            return run_onward(link, rest, passed, arrival.clock, outlet);
+            return run_onward(link, rest, passed, arrival, outlet);
         }
         links = rest;
     }
@@ -290,11 +322,11 @@ fn run_onward(
     link: &mut Link,
     rest: &mut [Link],
     passed: &mut Option<Passed>,
-    clock: Micros,
+    arrival: Arrival,
     outlet: &mut dyn Outlet,
 ) {
     let Some(onward) = either!(&mut link.logic, inner => &mut inner.emitter.onward) else { return };
     for (precision, batches) in onward.take() {
-        batches.iter().for_each(|batch| run(rest, passed, &batch, Arrival { clock, precision }, outlet));
+        batches.iter().for_each(|batch| run(rest, passed, &batch, Arrival { precision, ..arrival }, outlet));
     }
 }

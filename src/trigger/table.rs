@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::output::Emitter;
-use super::{Changed, StateLimits};
-use crate::model::{Heard, Micros, micros};
+use super::{Arrival, Changed, StateLimits};
+use crate::model::{Heard, Micros, Share, micros};
 
 /// For a row's places in the index and the heaps, and the allocator's share.
 const ROW_OVERHEAD: usize = 160;
@@ -48,6 +48,8 @@ struct Row<E> {
     /// Orders the rows by their last use.
     touched: u64,
     seen: Micros,
+    /// Where its last point came from.
+    share: Share,
     entry: E,
 }
 
@@ -116,11 +118,20 @@ impl<E: Entry> Table<E> {
     }
 
     /// Finds or makes the row, and notes that its key was seen. Call [`Self::settle`] after changing it.
-    pub fn touch(&mut self, key: &str, clock: Micros) -> Place {
-        let new = || Row { touched: 0, seen: clock, entry: E::default() };
+    pub fn touch(&mut self, key: &str, Arrival { clock, share, .. }: Arrival) -> Place {
+        let new = || Row { touched: 0, seen: clock, share, entry: E::default() };
         let place = self.find(key).unwrap_or_else(|| self.insert(key, new()));
         self.mark_used(place, clock);
+        self.slot(place).into_iter().for_each(|slot| slot.row.share = share);
         place
+    }
+
+    /// The rows with where each one's last point came from, in an order that a restart keeps.
+    pub fn shares(&self) -> Vec<(Place, Share)> {
+        let slots = (0..).zip(&self.slots).filter_map(|(number, slot)| Some((Place(number), slot.as_ref()?)));
+        let mut rows = Vec::from_iter(slots.map(|(place, slot)| (slot.row.touched, place, slot.row.share)));
+        rows.sort_unstable();
+        rows.into_iter().map(|(_, place, share)| (place, share)).collect()
     }
 
     #[inline]

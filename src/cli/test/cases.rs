@@ -7,17 +7,19 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 use toml::Spanned;
 
-use crate::model::{Batches, DataType, Point, PointWriter, Value, path};
+use crate::model::payload::{self, Decoded};
+use crate::model::{Batches, DataType, Point, PointWriter, Precision, Value, path};
 use crate::setting::{Period, suggest};
 use crate::trigger::Simulated;
 
 /// The keys of an output, and how often it comes.
-const EXPECTED_KEYS: [&str; 12] = [
+const EXPECTED_KEYS: [&str; 13] = [
     "trigger",
     "sink",
     "series",
     "timestamp",
     "value",
+    "op",
     "status",
     "labels",
     "annotations",
@@ -48,6 +50,8 @@ pub struct Case {
 pub struct Step {
     #[serde(default)]
     write: BTreeMap<String, toml::Value>,
+    #[serde(default)]
+    changes: Vec<toml::Table>,
     #[serde(default)]
     types: BTreeMap<String, String>,
     #[serde(default)]
@@ -142,6 +146,22 @@ impl Step {
         } else {
             Ok(writes)
         }
+    }
+
+    /// What an object leaves out is that of an insert at this time.
+    pub fn changes(&self, timestamp: i64, precision: Precision) -> Result<Decoded, String> {
+        let objects = self.changes.iter().map(|given| {
+            let defaults = [
+                ("op", "insert".into()),
+                ("timestamp", timestamp.into()),
+                ("precision", precision.name().into()),
+            ];
+            let given = given.iter().map(|(key, value)| (key.as_str(), json(value)));
+            Json::from_iter(defaults.into_iter().chain(given))
+        });
+        let mut decoded = Decoded::default();
+        let outcome = payload::decode(Json::from_iter(objects).to_string().as_bytes(), &mut decoded);
+        outcome.map(|()| decoded).map_err(|problem| format!("changes: {problem}"))
     }
 
     /// Each with how often it is expected.

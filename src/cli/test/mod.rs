@@ -12,7 +12,7 @@ use anyhow::ensure;
 use super::{BadUsage, ConfigFile, logging};
 use crate::config::{Config, LogSettings};
 use crate::metrics::TriggerMetrics;
-use crate::model::{Precision, micros};
+use crate::model::{Batches, Precision, micros};
 use crate::setting::suggest;
 use crate::trigger::{Arrival, Simulation, Surroundings};
 use cases::{Case, Cases, Step};
@@ -88,7 +88,7 @@ fn start(config: &Config, case: &Case) -> Result<Arrival, String> {
             .and_then(|step| step.timestamps.first())
             .map_or(0, |time| Precision::Us.of_nanos(precision.nanos(*time))),
     };
-    Ok(Arrival { clock, precision })
+    Ok(Arrival::new(clock, precision))
 }
 
 /// The default is the first source with a `store`, or else the first.
@@ -116,6 +116,11 @@ fn play(config: &Config, step: &Step, simulation: &mut Simulation) -> Result<(),
             step.timestamps.get(number).copied().unwrap_or(precision.of_clock(simulation.clock()));
         simulation.write(source, precision, &writes.row(row, timestamp));
         simulation.wait(micros(step.every.0), false);
+    }
+    for (row, precision) in step.changes(precision.of_clock(simulation.clock()), precision)?.each(precision) {
+        let mut one = Batches::default();
+        one.push(&row);
+        simulation.write(source, precision, &one);
     }
     step.down.iter().for_each(|down| simulation.wait(micros(down.0), true));
     step.wait.iter().for_each(|wait| simulation.wait(micros(wait.0), false));

@@ -129,7 +129,7 @@ fn a_stream_that_cannot_work_is_refused() {
     for (fields, options, expected) in [
         ("", r#"FORMAT="xml""#, "expected one of: json, avro, delimited, binary"),
         ("", r#"url="tcp://b""#, "unknown option"),
-        ("", r#"TYPE="kafka""#, "type: unknown value"),
+        ("", r#"TYPE="neuron""#, "type: unknown value"),
         ("", r#"TIMESTAMP="a", KEY="a""#, "is the TIMESTAMP field"),
         ("at datetime", r#"TIMESTAMP="ts""#, "ts is not a field"),
         ("", r#"TIMESTAMP_FORMAT="HH:mm""#, "needs a year"),

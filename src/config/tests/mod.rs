@@ -1,3 +1,4 @@
+mod connections;
 mod definitions;
 
 use std::time::Duration;

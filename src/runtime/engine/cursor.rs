@@ -53,12 +53,12 @@ impl Cursor {
                 definition: definition.clone(),
             }));
         }
+        let paths =
+            Vec::from_iter(interests.iter().map(|one| (one.definition.path(), one.definition.kinds())));
         let start = histories.iter().map(History::start).min().unwrap_or(0);
         Self {
             offsets: Mutex::new(Offsets { next: start, received: None, saved: start }),
-            trie: PatternTrie::new(&Vec::from_iter(
-                interests.iter().map(|interest| interest.definition.path()),
-            )),
+            trie: PatternTrie::of_kinds(paths.iter().map(|(path, kinds)| (path, *kinds))),
             interests,
             metrics: histories.iter().map(|history| metrics.stage(&history.name)).collect(),
         }

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::error;
 
 use crate::journal::{Draft, Journal, Marks, Receipt};
-use crate::model::{Audience, Batches, Format, Precision, Template};
+use crate::model::{Audience, Batches, Precision, Share, Template};
 use crate::source::Intake;
 use crate::store::{DeadLetter, DeadLetters, Origin};
 use crate::throttle::Throttle;
@@ -37,6 +37,7 @@ pub struct JournalOutlet {
     abort: CancellationToken,
     /// Of the frame that is being read.
     pub received: SystemTime,
+    pub share: Share,
     /// Whose points a BEFORE trigger passes on.
     pub source: String,
     /// What comes now is in the journal already.
@@ -58,6 +59,7 @@ impl JournalOutlet {
             dead_letters,
             abort,
             received,
+            share: Share::default(),
             source,
             is_muted: false,
             has_output: false,
@@ -137,7 +139,14 @@ impl Outlet for JournalOutlet {
     fn output(&mut self, audience: &Audience, precision: Precision, batches: &Batches) {
         if !self.is_muted {
             self.has_output = true;
-            self.append(Draft::new(&self.source, audience, precision, self.received, Marks::new(), batches));
+            self.append(Draft::new(
+                &self.source,
+                audience,
+                (precision, self.share),
+                self.received,
+                Marks::new(),
+                batches,
+            ));
         }
     }
 
@@ -146,10 +155,10 @@ impl Outlet for JournalOutlet {
             return;
         }
         self.has_output = true;
-        let mut template = Template::default();
-        template.style.format = Format::Typed;
-        let (payload, before) =
-            (template.message(points).into(), Some(self.source.clone()).filter(|source| !source.is_empty()));
+        let (payload, before) = (
+            Template::of_changes(precision).message(points).into(),
+            Some(self.source.clone()).filter(|source| !source.is_empty()),
+        );
         self.letters.push(DeadLetter {
             origin: Origin::Trigger { trigger: trigger.into(), precision, before },
             reason,

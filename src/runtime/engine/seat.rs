@@ -130,7 +130,7 @@ impl Seat {
         outlet: &mut JournalOutlet,
     ) {
         self.has_started = true;
-        let arrival = self.stage().map(|stage| Arrival { clock, precision: precision_of(&stage.definition) });
+        let arrival = self.stage().map(|stage| Arrival::new(clock, precision_of(&stage.definition)));
         self.put_off_start = arrival.filter(|_| self.next_switch().is_some());
         if let (None, Some(arrival), Some(stage)) = (self.put_off_start, arrival, self.stage()) {
             stage.start(arrival, outlet);

@@ -170,9 +170,11 @@ impl Worker {
         self.switch(frame.offset);
         self.held_hearing.iter().for_each(|hearing| hearing.hold_at(Some(clock_at(frame.received))));
         let Self { seats, outlet, cache, setup: Setup { cursor, .. }, .. } = self;
-        let (arrival, mut used) =
-            (Arrival { clock: clock_at(frame.received), precision: frame.precision }, BTreeSet::new());
-        outlet.received = frame.received;
+        let (arrival, mut used) = (
+            Arrival { clock: clock_at(frame.received), precision: frame.precision, share: frame.share },
+            BTreeSet::new(),
+        );
+        (outlet.received, outlet.share) = (frame.received, frame.share);
         match &frame.audience {
             Audience::Sinks { .. } => {}
             Audience::Timers(tick) => {
@@ -242,6 +244,7 @@ impl Worker {
         let tick = self.setup.hearings.tick();
         let (now, mut earliest, mut is_wanted) = (clock_at(SystemTime::now()), Micros::MAX, false);
         for stage in self.seats.iter_mut().filter_map(Seat::stage) {
+            is_wanted |= stage.is_reassigned(&tick) && stage.heard(&tick).is_some();
             let Some(due) = stage.next_due() else { continue };
             earliest = earliest.min(due);
             match stage.heard(&tick) {

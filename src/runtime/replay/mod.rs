@@ -21,7 +21,7 @@ use super::routes::configured_settings;
 use crate::config::{Config, Trigger};
 use crate::journal::{Frame, Journal};
 use crate::metrics::Metrics;
-use crate::model::{Audience, Batch, Batches, Micros, Selection, batches, clock_at};
+use crate::model::{Audience, Batch, Batches, Micros, Precision, Selection, batches, clock_at};
 use crate::store::RouteName;
 use crate::trigger::{Definition, Pause, Stage, StageDefinition, Surroundings};
 use courier::Courier;
@@ -48,10 +48,12 @@ pub enum Output<'a> {
         sink: &'a str,
         batch: &'a Batch<'a>,
         columns: &'a [u32],
+        precision: Precision,
         alerts: bool,
     },
     Failed {
         reason: &'a str,
+        precision: Precision,
         points: &'a Batches,
     },
     Progress(&'a Replayed),
@@ -189,7 +191,7 @@ impl Replay {
             .transpose()
             .map_err(|problem| anyhow!(problem))?;
         let mut rerun = stage.map(Rerun::new);
-        let (mut selection, mut found_bytes) = (Selection::new([&self.trigger.selector.path]), 0);
+        let (mut selection, mut found_bytes) = (Selection::of_kinds([self.trigger.selector.wanted()]), 0);
         for frame in self.journal.reader().frames(self.offsets.clone()).take_while(|_| !abort.is_cancelled())
         {
             let frame = frame?;

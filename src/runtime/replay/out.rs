@@ -40,7 +40,7 @@ impl Out<'_> {
         for sink in sinks.iter().filter(|_| !columns.is_empty()) {
             if self.couriers.is_none() {
                 self.progress.points += batch.points_from(columns, 0) as u64;
-                (self.show)(Output::Points { sink, batch, columns, alerts });
+                (self.show)(Output::Points { sink, batch, columns, precision, alerts });
             }
             let mut cell = Some(0).filter(|_| !alerts);
             while let Some((from, courier)) =
@@ -72,10 +72,10 @@ impl Outlet for Out<'_> {
         self.send_all(audience, precision, batches.as_bytes());
     }
 
-    fn dead_letter(&mut self, _: &str, reason: String, _: Precision, points: &Batches) {
+    fn dead_letter(&mut self, _: &str, reason: String, precision: Precision, points: &Batches) {
         self.logic_failed += points.iter().map(|batch| batch.points() as u64).sum::<u64>();
         if self.couriers.is_none() {
-            (self.show)(Output::Failed { reason: &reason, points });
+            (self.show)(Output::Failed { reason: &reason, precision, points });
         }
         self.progress.last_error = Some(reason);
     }

@@ -18,7 +18,8 @@ impl Rerun {
     }
 
     pub fn take(&mut self, frame: &Frame, out: &mut Out<'_>) {
-        let arrival = Arrival { clock: clock_at(frame.received), precision: frame.precision };
+        let arrival =
+            Arrival { clock: clock_at(frame.received), precision: frame.precision, share: frame.share };
         if self.heard.is_none() {
             (self.heard, self.source) =
                 (Some(Heard { since: arrival.clock, until: arrival.clock }), frame.source.clone());

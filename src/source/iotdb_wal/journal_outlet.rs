@@ -1,7 +1,7 @@
 //! Leads a tailer into the journal, and resumes it from the journal's marks.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant, SystemTime};
+use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use tokio_util::sync::CancellationToken;
@@ -9,16 +9,15 @@ use tokio_util::sync::CancellationToken;
 use super::position::Position;
 use super::{Closed, Outlet, Plan, Tailer, Until};
 use crate::bell::Bell;
-use crate::journal::{Marks, Receipt};
+use crate::journal::Marks;
 use crate::metrics::{LogMetrics, SourceMetrics};
 use crate::model::Batch;
 use crate::source::Intake;
+use crate::source::log::LogIntake;
 
 /// Holds the format of the positions. That it is there also tells that the first run is over.
 const FORMAT_KEY: &str = "/format";
 const FORMAT: &[u8] = b"1";
-/// Progress past points that nothing needs is worth a sync only this often.
-const MARKS_ONLY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A source that holds its files and knows where to start.
 pub struct Prepared {
@@ -44,18 +43,13 @@ pub fn prepare(
     });
     let saved = format.map(|_| positions.collect()).transpose()?;
 
-    intake.precision = plan.precision;
-    let mut outlet = JournalOutlet {
-        intake,
-        metrics: metrics.source.clone(),
-        receipts: VecDeque::new(),
-        committed: Instant::now(),
-    };
+    intake.set_origin(plan.precision, Default::default());
+    let mut outlet = JournalOutlet { intake: LogIntake::new(intake), metrics: metrics.source.clone() };
     let tailer = Tailer::open(plan, until, saved, metrics);
     if format.is_none() {
         outlet.intake.mark(FORMAT_KEY, FORMAT.into());
         tailer.positions().for_each(|(node, position)| outlet.mark(node, position));
-        outlet.submit(0).ok().context("the journal closed")?;
+        outlet.intake.sync()?;
     }
     Ok(Prepared { tailer, outlet })
 }
@@ -72,24 +66,13 @@ impl Prepared {
     /// Returns when all that was read is synced, or the journal has closed.
     pub fn run(mut self, stop: &CancellationToken) {
         let _resumes_from_the_last_sync =
-            self.tailer.run(&mut self.outlet, stop).and_then(|()| self.outlet.submit(0));
+            self.tailer.run(&mut self.outlet, stop).and_then(|()| self.outlet.intake.sync());
     }
 }
 
 struct JournalOutlet {
-    intake: Intake,
+    intake: LogIntake,
     metrics: SourceMetrics,
-    receipts: VecDeque<Receipt>,
-    committed: Instant,
-}
-
-impl JournalOutlet {
-    fn submit(&mut self, max_open: usize) -> Result<(), Closed> {
-        self.committed = Instant::now();
-        self.receipts.extend(self.intake.submit());
-        let excess = self.receipts.len().saturating_sub(max_open);
-        self.receipts.drain(..excess).try_for_each(|receipt| receipt.blocking_recv().map_err(|_| Closed))
-    }
 }
 
 impl Outlet for JournalOutlet {
@@ -112,9 +95,6 @@ impl Outlet for JournalOutlet {
     }
 
     fn commit(&mut self) -> Result<(), Closed> {
-        if !self.intake.has_points() && self.committed.elapsed() < MARKS_ONLY_INTERVAL {
-            return Ok(());
-        }
-        self.submit(self.intake.max_open_receipts())
+        self.intake.commit()
     }
 }

@@ -22,4 +22,6 @@ mod trailer;
 
 pub use journal_outlet::prepare;
 pub use settings::{Plan, Settings};
-pub use tailer::{Closed, Outlet, Tailer, Until};
+pub use tailer::{Outlet, Tailer, Until};
+
+pub use super::log::Closed;

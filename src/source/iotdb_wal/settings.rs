@@ -8,14 +8,7 @@ use serde::Deserialize;
 use super::home::Home;
 use crate::model::Precision;
 use crate::setting::{self, FilePath, Invalid, Period, Size};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Start {
-    Beginning,
-    #[default]
-    End,
-}
+use crate::source::Start;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
+use notify::RecommendedWatcher;
 use notify::event::{EventKind, ModifyKind};
-use notify::{EventKindMask, RecommendedWatcher, Watcher};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
-use tracing::{Span, error, warn};
+use tracing::{Span, error};
 
 use super::Plan;
 use super::entry::Entry;
@@ -21,14 +21,11 @@ use super::position::Position;
 use crate::bell::Bell;
 use crate::metrics::LogMetrics;
 use crate::model::{Batch, Batches};
+use crate::source::log::{self, Closed};
 
 const LAG_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest that the tailer sleeps, and so how soon it notices a stop that rings no bell.
 const IDLE_WAIT: Duration = Duration::from_secs(1);
-
-/// The outlet takes no more points.
-#[derive(Debug, Clone, Copy)]
-pub struct Closed;
 
 /// Where a tailer's points go.
 pub trait Outlet {
@@ -193,15 +190,7 @@ fn watcher(files_changed: Bell, more: Bell) -> Option<RecommendedWatcher> {
         Ok(EventKind::Modify(ModifyKind::Data(_))) => more.ring(),
         _ => files_changed.ring(),
     };
-    let kinds = EventKindMask::CREATE
-        | EventKindMask::REMOVE
-        | EventKindMask::MODIFY_NAME
-        | EventKindMask::MODIFY_DATA;
-    RecommendedWatcher::new(ring, notify::Config::default().with_event_kinds(kinds))
-        .inspect_err(
-            |cause| warn!(%cause, "cannot watch folders, so changes show only at each rescan_interval"),
-        )
-        .ok()
+    log::watcher(ring)
 }
 
 /// Takes what the nodes find: it passes points on, and reports what could not be read.
@@ -233,7 +222,6 @@ impl Forwarder<'_> {
         batches: &Batches,
     ) -> ControlFlow<()> {
         let is_copy = self.replicated && entry.search_index.is_none();
-        self.metrics.deletes.inc_by(entry.deletes.len() as u64);
         let mut flow = ControlFlow::Continue(());
         for batch in batches.iter() {
             if is_copy || is_internal(batch.device()) {

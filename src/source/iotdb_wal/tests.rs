@@ -7,15 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::log_reader::{FileState, Found, LogReader, Outcome};
-use crate::model::{Delete, DeleteTarget, TagFilter};
-use crate::testing::lines;
+use crate::testing::{deletes, lines};
 
 const RELEASES: [&str; 5] = ["1.3.2-pre", "1.3.4-pre", "2.0.10", "2.0.11-pre", "2.0.12-repair"];
 
 #[derive(Debug, Default, PartialEq)]
 struct Read {
     points: Vec<String>,
-    deletes: Vec<Delete>,
+    deletes: Vec<String>,
     damage: Vec<u64>,
 }
 
@@ -26,9 +25,9 @@ impl Read {
         for _ in 0..100 {
             let mut found = |found: Found<'_>| {
                 match found {
-                    Found::Entry { entry, batches, .. } => {
+                    Found::Entry { batches, .. } => {
                         self.points.extend(lines(batches));
-                        self.deletes.extend(entry.deletes);
+                        self.deletes.extend(deletes(batches));
                     }
                     Found::Damage { offset, .. } => self.damage.push(offset),
                 }
@@ -178,24 +177,20 @@ fn a_damaged_entry_costs_only_itself() {
 fn the_deletes_are_those_that_were_run() {
     for release in RELEASES {
         let files = all_files(release);
-        let deletes: Vec<_> =
-            files.iter().flat_map(|(_, file)| Read::whole(file, FileState::Quiet).deletes).collect();
-        let path = DeleteTarget::Path("root.plant.d1.int32_v".into());
-        assert!(
-            deletes.contains(&Delete { target: path, times: 1767225601000..=1767235601000 }),
-            "{release}"
-        );
+        let deletes = files.iter().flat_map(|(_, file)| Read::whole(file, FileState::Quiet).deletes);
+        let mut expected = vec!["root.plant.d1.int32_v 1767225601000..1767235601000", "root.plant.a1.* .."];
         if release.starts_with('2') {
-            let equals =
-                |segment, value: Option<&str>| TagFilter::Equals { segment, value: value.map(String::from) };
-            let both = TagFilter::AllOf(vec![equals(1, Some("south")), equals(2, Some("m2"))]);
-            for devices in [TagFilter::Any, both, equals(2, None)] {
-                let target = DeleteTarget::Table { table: "meters".into(), devices, columns: Vec::new() };
-                assert!(
-                    deletes.iter().any(|delete| delete.target == target),
-                    "{release}: {target:?} in {deletes:?}"
-                );
-            }
+            expected.extend([
+                "root.site.meters.** ..1767225601000",
+                "root.site.meters.south.m2.** ..",
+                "root.site.meters.*.m3.** ..",
+                "root.site.meters.east.** ..",
+                "root.site.meters.* ..",
+                "root.site.meters.*.* ..",
+                "root.site.meters.*.null.*.** ..",
+            ]);
         }
+        let expected = std::collections::BTreeSet::from_iter(expected.into_iter().map(String::from));
+        assert_eq!(std::collections::BTreeSet::from_iter(deletes), expected, "{release}");
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::payload;
-use crate::model::{Batches, Micros, Precision};
+use crate::model::Precision;
 use crate::net::{Broker, Dialer, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
 use crate::setting::{self, Invalid, Period, Secret, Size};
-use crate::stream::{Misfits, Rows, Stream};
+use crate::source::Decoder;
+use crate::stream::Stream;
 
 const MAX_TEXT_LEN: usize = u16::MAX as usize;
 
@@ -35,7 +35,7 @@ pub struct Settings {
     #[serde(default = "Period::seconds::<30>")]
     pub(super) keep_alive: Period,
     #[serde(default = "Size::bytes::<{ 16 << 20 }>")]
-    pub(super) max_message_size: Size,
+    max_message_size: Size,
     /// Reads the messages, in place of the usual payloads.
     #[serde(skip)]
     pub stream: Option<Arc<Stream>>,
@@ -84,13 +84,8 @@ impl Settings {
         self.brokers()?.iter().map(Broker::dialer).collect()
     }
 
-    /// After an error, what was added to `out` is meaningless: a message counts whole or not at all.
-    pub fn decode(&self, message: &[u8], arrival: Micros, out: &mut Batches) -> Result<Misfits, String> {
-        let Some(stream) = &self.stream else {
-            return payload::decode(message, out).map(|()| Misfits::default());
-        };
-        let Rows { rows, misfits } = stream.rows(message)?;
-        stream.points(rows, arrival, out).map(|()| misfits)
+    pub fn decoder(&self) -> Decoder {
+        Decoder { precision: self.precision, stream: self.stream.clone(), max_len: self.max_message_size.0 }
     }
 
     /// The topic filters, less the group of a shared subscription.

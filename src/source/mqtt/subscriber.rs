@@ -1,13 +1,14 @@
 //! Keeps the connection and the subscriptions alive.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
-use parking_lot::Mutex;
-use rumqttc::{Packet, PubComp, SubAck, Subscribe, SubscribeFilter, SubscribeReasonCode, Unsubscribe};
+use rumqttc::{
+    Packet, PubAck, PubComp, PubRec, Publish, QoS, SubAck, Subscribe, SubscribeFilter, SubscribeReasonCode,
+    Unsubscribe,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
@@ -15,12 +16,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::Settings;
-use super::inbox::Inbox;
 use crate::journal::Marks;
 use crate::metrics::BrokerMetrics;
+use crate::model::{Share, clock_at};
 use crate::net::{self, Connection, Dialer};
 use crate::setting::Invalid;
-use crate::source::Intake;
+use crate::source::{Connected, Inbox, Incoming, Intake};
 use crate::store::DeadLetters;
 use crate::throttle::Throttle;
 
@@ -36,15 +37,12 @@ struct Session {
     filters: Vec<String>,
 }
 
-/// The broker that a source is subscribed at.
-pub type Connected = Arc<Mutex<Option<String>>>;
-
 pub struct Subscriber {
     settings: Settings,
     /// The first is in use. One that fails goes to the back.
     dialers: VecDeque<Dialer>,
     connected_to: Connected,
-    inbox: Inbox,
+    inbox: Inbox<Packet>,
     wanted: Session,
     known: Option<Session>,
     /// Dropped once the first attempt to subscribe has ended, either way.
@@ -74,7 +72,7 @@ impl Subscriber {
             connected_to,
             wanted: Session { client_id, filters: settings.topics.clone() },
             known: known.and_then(|(_, mark)| serde_json::from_slice(mark).ok()),
-            inbox: Inbox::new(settings, intake, dead_letters, metrics),
+            inbox: Inbox::new(settings.decoder(), intake, dead_letters, metrics),
             settings: settings.clone(),
             first_attempt: None,
             refused: false,
@@ -93,7 +91,8 @@ impl Subscriber {
         for attempts in 1.. {
             let began = Instant::now();
             let outcome = self.converse(&stop).await;
-            self.inbox.forget_acks();
+            // A packet id means nothing on another connection.
+            self.inbox.retain_acks(|_| false);
             self.open_pings.clear();
             self.inbox.intake.hearing.down();
             self.inbox.metrics.source.up.set(0);
@@ -201,7 +200,7 @@ impl Subscriber {
         let mut next = Some(first);
         while let Some(packet) = next.take() {
             match packet {
-                Packet::Publish(message) => self.inbox.take(message),
+                Packet::Publish(message) => self.take(&message),
                 Packet::PubRel(release) => replies.push(Packet::PubComp(PubComp::new(release.pkid))),
                 Packet::SubAck(reply) => {
                     self.subscribed(&reply);
@@ -218,6 +217,24 @@ impl Subscriber {
         Ok(heard_until.filter(|_| self.inbox.metrics.source.up.get() == 1))
     }
 
+    fn take(&mut self, Publish { topic, payload, qos, pkid, retain, .. }: &Publish) {
+        self.inbox.acks().extend(match qos {
+            QoS::AtMostOnce => None,
+            QoS::AtLeastOnce => Some(Packet::PubAck(PubAck::new(*pkid))),
+            QoS::ExactlyOnce => Some(Packet::PubRec(PubRec::new(*pkid))),
+        });
+        if *retain && !self.settings.retained {
+            self.inbox.count(payload);
+            return self.inbox.metrics.dropped_retained.inc();
+        }
+        self.inbox.take(Incoming {
+            topic,
+            payload,
+            time: clock_at(SystemTime::now()),
+            share: Share::default(),
+        });
+    }
+
     fn subscribed(&mut self, reply: &SubAck) {
         let was_refused =
             std::mem::replace(&mut self.refused, reply.return_codes.contains(&SubscribeReasonCode::Failure));
@@ -231,7 +248,7 @@ impl Subscriber {
                         .set(&format!("the broker refuses the subscription to {filter}"));
                     error!(filter, "the broker refuses a subscription; check this user's rights")
                 }
-                SubscribeReasonCode::Success(rumqttc::QoS::AtMostOnce) => {
+                SubscribeReasonCode::Success(QoS::AtMostOnce) => {
                     warn!(filter, "subscribed at QoS 0, which can lose messages")
                 }
                 SubscribeReasonCode::Success(_) => {

@@ -29,7 +29,7 @@ impl Number {
                 Ok(Self::Whole((*number).into()))
             }
             Value::Text(text) | Value::String(text) | Value::Digits(text) => Self::parse(text.trim()),
-            Value::Boolean(_) | Value::Date(_) | Value::Blob(_) => Err(NOT_A_NUMBER),
+            Value::Boolean(_) | Value::Date(_) | Value::Blob(_) | Value::Json(_) => Err(NOT_A_NUMBER),
         }
     }
 

@@ -15,7 +15,7 @@ use super::expression::{Reading, Scope};
 use super::output::Emitter;
 use super::table::{Place, Table};
 use super::{Arrival, Changed, Definition, Outlet};
-use crate::model::{Batch, Column, Heard, Micros, Point};
+use crate::model::{Assignment, Batch, Column, Heard, Kind, Micros, Point, Share};
 use program::{Alarm, Cause, WATCHED, subject_of};
 use series::{AlertState, Series};
 use step::{Origin, Step};
@@ -30,6 +30,7 @@ pub struct Rules {
 /// One of a batch's columns that is looked at.
 struct Input<'a> {
     column: Column<'a>,
+    number: u32,
     origin: Origin<'a>,
     /// False where a BEFORE trigger's path does not match it.
     is_chosen: bool,
@@ -52,21 +53,27 @@ impl Rules {
             for part in [kind, device, ".", measurement] {
                 key.push_str(part);
             }
-            table.touch(key, arrival.clock)
+            table.touch(key, arrival)
         };
         let mut inputs = Vec::with_capacity(chosen.len());
-        for (column, is_chosen) in batch.flagged_columns(chosen) {
-            if (is_chosen || emitter.onward.is_some()) && column.points() > 0 {
+        // A filter passes changes on as they are, with their details.
+        let copies = batch.details.is_some() && program.only_filters() && emitter.onward.is_none();
+        let mut copied = Vec::new();
+        for (number, (column, is_chosen)) in (0..).zip(batch.flagged_columns(chosen)) {
+            if column.kind != Kind::Value {
+                copied.extend(is_chosen.then_some(number));
+                emitter.tally.points_in += u64::from(is_chosen);
+            } else if (is_chosen || emitter.onward.is_some()) && column.points() > 0 {
                 let origin = Origin::new(device, column.name(), program);
                 let place = (has_state && is_chosen).then(|| touch(table, "", origin.measurement));
-                inputs.push(Input { column, origin, is_chosen, place, last_kept: None });
+                inputs.push(Input { column, number, origin, is_chosen, place, last_kept: None });
             }
         }
         let siblings: Vec<_> = program.needs.columns.iter().map(|name| batch.column(name)).collect();
 
-        let mut step = Step { program, emitter, outlet, arrival };
+        let mut step = Step { program, emitter, outlet, arrival, emits: !copies };
         for (row, timestamp) in batch.times().enumerate() {
-            for Input { column, origin, is_chosen, place, last_kept } in &mut inputs {
+            for Input { column, origin, is_chosen, place, last_kept, .. } in &mut inputs {
                 let Some(value) = column.get(row) else { continue };
                 if !*is_chosen {
                     step.emitter.pass_on(
@@ -104,7 +111,39 @@ impl Rules {
                 table.settle(place);
             }
         }
+        if copies {
+            copied.extend(inputs.iter().filter(|input| input.last_kept.is_some()).map(|input| input.number));
+            copied.sort_unstable();
+            emitter.copy(batch, &copied, arrival.precision, None, outlet);
+        }
         self.evict(None, arrival.clock, outlet);
+    }
+
+    /// Ends the alerts about devices that another process now hears, and waits for expected ones that are ours.
+    pub fn reassign(&mut self, assignments: &[Assignment], clock: Micros, outlet: &mut dyn Outlet) {
+        for (place, share) in self.table.shares() {
+            let Some((key, series)) = self.table.get(place) else { continue };
+            let is_foreign = match share == Share::default() {
+                true if series.is_expected
+                    && series.alert.as_ref().is_none_or(|alert| alert.last().is_none()) =>
+                {
+                    !assignments.is_empty()
+                        && assignments.iter().all(|one| one.is_foreign_key(subject_of(key).0))
+                }
+                _ => assignments.iter().any(|one| one.is_foreign(share)),
+            };
+            match self.program.watch_of(key).filter(|_| series.is_expected && series.alert.is_none()) {
+                _ if is_foreign && series.alert.is_some() => {
+                    series
+                        .take_firing()
+                        .into_iter()
+                        .for_each(|firing| self.emitter.resolve(firing, None, clock, outlet));
+                }
+                Some((after, _)) if !is_foreign => series.alert = AlertState::waiting(clock, after, None),
+                _ => continue,
+            }
+            self.table.settle(place);
+        }
     }
 
     pub fn tick(&mut self, heard: Heard, outlet: &mut dyn Outlet) {
@@ -112,8 +151,8 @@ impl Rules {
         while let Some(place) = table.pop_due(heard) {
             let Some((key, series)) = table.get(place) else { continue };
             let (device, measurement) = subject_of(key);
-            let arrival = Arrival { clock: heard.until, precision: series.precision };
-            Step { program, emitter, outlet, arrival }.quiet(
+            let arrival = Arrival::new(heard.until, series.precision);
+            Step { program, emitter, outlet, arrival, emits: true }.quiet(
                 &Origin::new(device, measurement, program),
                 series,
                 heard,
@@ -161,7 +200,7 @@ impl Rules {
             return;
         };
         for key in expected {
-            let place = self.table.find(key).unwrap_or_else(|| self.table.touch(key, 0));
+            let place = self.table.find(key).unwrap_or_else(|| self.table.touch(key, Arrival::default()));
             if let Some((_, series)) = self.table.get(place).filter(|(_, series)| !series.is_expected) {
                 series.is_expected = true;
                 if series.alert.is_none() {

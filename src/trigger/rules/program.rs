@@ -122,6 +122,7 @@ impl Program {
                 .map(|(overridden, _)| format!("the override for {overridden} matches none of its series")),
         );
         Findings {
+            takes_rows: false,
             also_reads: self.needs.columns.iter().filter_map(|name| path.sibling(name)).collect(),
             writes: self.into.as_ref().map_or_else(|| vec![path.clone()], |into| into.patterns(path)),
             is_heavy: self
@@ -138,6 +139,10 @@ impl Program {
         let Cause::Silence { after, per, expected } = &self.alarm.as_ref()?.cause else { return None };
         let is_its_kind = key.starts_with(WATCHED) && subject_of(key).1.is_empty() == (*per == Per::Device);
         is_its_kind.then(|| (*after, expected.contains(key)))
+    }
+
+    pub fn only_filters(&self) -> bool {
+        self.windowing.is_none() && self.select.is_none() && self.into.is_none() && self.alarm.is_none()
     }
 
     /// Whether a point that is out of order must be skipped.

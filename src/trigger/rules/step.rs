@@ -36,6 +36,8 @@ pub struct Step<'a> {
     pub emitter: &'a mut Emitter,
     pub outlet: &'a mut dyn Outlet,
     pub arrival: Arrival,
+    /// False where the caller passes on the points that were kept.
+    pub emits: bool,
 }
 
 impl Step<'_> {
@@ -60,7 +62,7 @@ impl Step<'_> {
         scope: &Scope<'_>,
         series: &mut Series,
     ) -> Result<bool, Fault> {
-        let (program, Arrival { clock, precision }) = (self.program, self.arrival);
+        let (program, Arrival { clock, precision, .. }) = (self.program, self.arrival);
         let nanos = precision.nanos(scope.timestamp);
         let disorder = disorder(nanos, series.latest, clock, program.max_ahead);
         if let Some((reason, point)) =
@@ -163,6 +165,8 @@ impl Step<'_> {
             let scope = &Scope { value: value.as_ref(), ..*scope };
             alert.map_or(Ok(()), |alert| self.judge(alarm, origin, scope, alert))?;
             scope.point().into_iter().for_each(|point| self.emitter.pass_on(&point, precision));
+        } else if !self.emits {
+            return Ok(());
         } else if let Some(value) = value {
             let (device, measurement) = origin.destination(program);
             self.emitter.point(

@@ -13,11 +13,14 @@ use rquickjs::function::Opt;
 use rquickjs::{Ctx, Exception, Function, Object, Result, Value as Js};
 use tracing::{debug, error, info, warn};
 
+use super::json;
 use super::memory::{Memory, Readings};
 use super::point::{self, OwnedPoint};
 use crate::metrics::Skip;
-use crate::model::Point;
+use crate::model::payload::{self, Decoded};
+use crate::model::{Change, Kind, Point, Value};
 use crate::setting::{Secrets, suggest};
+use crate::sql::cql;
 use crate::trigger::alert::{Firing, Subject, Wording};
 use crate::trigger::attributes::{Attributes, Texts};
 use crate::trigger::destination::Destination;
@@ -35,6 +38,7 @@ const MAX_LOG_LINE_LEN: usize = 4096;
 /// These take place only if the call that made them ends well. The option is the one sink that is meant.
 pub enum Effect {
     Emit(OwnedPoint, Option<String>),
+    Changes(Box<Decoded>, Option<String>),
     Raise { key: String, firing: Firing, timestamp: i64 },
     Resolve { key: String, timestamp: i64 },
     OutOfOrder(Skip, OwnedPoint),
@@ -55,6 +59,8 @@ pub struct Host {
     pub windows: Vec<(String, Windowing)>,
     pub table: Table<Memory>,
     pub arrival: Arrival,
+    /// Whose points the script is given now, if any.
+    pub device: String,
     pub chance: fastrand::Rng,
     pub is_loading: bool,
     effects: Vec<Effect>,
@@ -78,6 +84,7 @@ impl Host {
             windows: Vec::new(),
             table: Table::new(definition.state),
             arrival: Arrival::default(),
+            device: String::new(),
             chance: fastrand::Rng::with_seed(0),
             is_loading: true,
             effects: Vec::new(),
@@ -126,14 +133,59 @@ impl Host {
             .ok_or_else(|| format!("the trigger has no sink {name}{}", suggest(name, known)))
     }
 
-    fn emit(&mut self, point: OwnedPoint, only: Option<String>) -> Refusal {
-        let has_taker = match &only {
-            Some(name) => !self.recipient(name)?.takes_alerts,
-            None => self.onward.is_some() || self.sinks.iter().any(|sink| !sink.takes_alerts),
+    fn check_taker(&self, only: Option<&str>) -> Refusal {
+        let has_taker = match only {
+            Some(name) => self.recipient(name)?.takes_points(),
+            None => self.onward.is_some() || self.sinks.iter().any(Recipient::takes_points),
         };
-        if !has_taker {
-            return Err("emit needs a sink that takes points; raise sends alerts".into());
+        has_taker.then_some(()).ok_or_else(|| {
+            "emit needs a sink that takes points; raise sends alerts, and execute statements".into()
+        })
+    }
+
+    /// Takes an object of the `changes` format.
+    fn emit_change(&mut self, json: &str, only: Option<String>) -> Refusal {
+        self.check_taker(only.as_deref())?;
+        let mut decoded = Box::<Decoded>::default();
+        payload::decode(json.as_bytes(), &mut decoded)?;
+        for row in decoded.batches().iter() {
+            row.columns()
+                .try_for_each(|column| self.check_sinks(row.device(), column.name(), only.as_deref()))?;
         }
+        self.add_effect(Effect::Changes(decoded, only), json.len() + size_of::<Decoded>())
+    }
+
+    /// It goes the way of the present device's points, which keeps their statements in order.
+    fn execute(&mut self, statement: &str, values: &str, only: Option<&str>) -> Refusal {
+        only.iter().try_for_each(|name| self.recipient(name).map(drop))?;
+        let mut takers =
+            self.sinks.iter().filter(|sink| sink.cql.is_some() && only.is_none_or(|only| only == sink.name));
+        let sink = match (takers.next(), takers.next()) {
+            (Some(sink), None) => sink.name.clone(),
+            (None, _) => {
+                return Err("execute needs a sink of type cassandra among the trigger's `sinks`".into());
+            }
+            _ => return Err("the trigger has several sinks of type cassandra, so name one".into()),
+        };
+        let table = cql::written_table(statement)?;
+        let added = self.feedback.add_pattern(&self.trigger, &Way::Table(sink.clone()), &table);
+        added.map_err(|around| format!("{table} would come back to this trigger ({around})"))?;
+        let json = format!("[{},{values}]", serde_json::Value::from(statement));
+        let change = Change {
+            measurement: "statement",
+            value: Value::Json(json.as_str().into()),
+            kind: Kind::Statement,
+            details: b"",
+        };
+        let device = if self.device.is_empty() { &table.to_string() } else { &self.device };
+        let (mut decoded, time) =
+            (Box::<Decoded>::default(), self.arrival.precision.of_clock(self.arrival.clock));
+        decoded.batches().push_changes(device, time, b"", [change].into_iter());
+        self.add_effect(Effect::Changes(decoded, Some(sink)), json.len() + size_of::<Decoded>())
+    }
+
+    fn emit(&mut self, point: OwnedPoint, only: Option<String>) -> Refusal {
+        self.check_taker(only.as_deref())?;
         self.check_sinks(&point.device, &point.measurement, only.as_deref())?;
         if only.is_none() {
             self.check_onward(&point.device, &point.measurement)?;
@@ -199,8 +251,9 @@ impl Host {
             .get(number)
             .filter(|_| !self.is_loading)
             .ok_or("no point can be added while the script loads")?;
-        let (Arrival { clock, precision }, mut closed) = (self.arrival, Vec::new());
-        let place = self.table.touch(&[prefix, &point.device, ".", &point.measurement].concat(), clock);
+        let (Arrival { clock, precision, .. }, mut closed) = (self.arrival, Vec::new());
+        let place =
+            self.table.touch(&[prefix, &point.device, ".", &point.measurement].concat(), self.arrival);
         let Some((_, memory)) = self.table.get(place) else { return Ok(closed) };
         let (open, nanos) = (memory.window.get_or_insert_default(), precision.nanos(point.timestamp));
         let skipped = disorder(nanos, open.latest, clock, self.max_ahead);
@@ -268,6 +321,11 @@ fn thrown<T>(ctx: &Ctx<'_>, outcome: Refusal<T>) -> Result<T> {
     outcome.map_err(|problem| Exception::throw_message(ctx, &problem))
 }
 
+fn is_change(point: &Js<'_>) -> Result<bool> {
+    let has = |key: &str| point.as_object().map_or(Ok(false), |point| point.contains_key(key));
+    Ok(has("op")? && has("precision")?)
+}
+
 fn wording(given: Option<Object<'_>>) -> Result<Wording> {
     for (given, key) in given.iter().flat_map(|given| given.keys::<String>().map(move |key| (given, key))) {
         let (key, known) = (key?, ["labels", "annotations"]);
@@ -300,11 +358,30 @@ pub fn install<'js>(ctx: &Ctx<'js>, shared: &SharedHost) -> Result<Object<'js>> 
         }};
     }
     define!(globals["emit"], host, move |point: Js<'js>, sink: Opt<Option<String>>| {
+        if is_change(&point)? {
+            let json = json::from_js(&point)?;
+            let emitted = host.borrow_mut().emit_change(&json, sink.0.flatten());
+            return thrown(point.ctx(), emitted);
+        }
         let owned = point::from_js(&point)?;
         point::refuse_other_series(&point)?;
         let emitted = host.borrow_mut().emit(owned, sink.0.flatten());
         thrown(point.ctx(), emitted)
     });
+    define!(
+        globals["execute"],
+        host,
+        move |statement: rquickjs::String<'js>, values: Opt<Js<'js>>, sink: Opt<Option<String>>| {
+            let (ctx, text) = (statement.ctx(), statement.to_string_lossy()?);
+            let values = match values.0.filter(|values| !values.is_undefined()) {
+                Some(values) if values.is_array() => json::from_js(&values)?,
+                Some(_) => return thrown(ctx, Err("execute takes the values as an array".into())),
+                None => "[]".into(),
+            };
+            let executed = host.borrow_mut().execute(&text, &values, sink.0.flatten().as_deref());
+            thrown(ctx, executed)
+        }
+    );
     for (name, raises) in [("raise", true), ("resolve", false)] {
         define!(globals[name], host, move |point: Js<'js>,
                                            alert: Opt<Option<Object<'js>>>,

@@ -4,8 +4,10 @@
 
 mod caller;
 mod host;
+mod json;
 mod memory;
 mod point;
+mod rows;
 mod sandbox;
 
 use std::cell::RefCell;
@@ -19,7 +21,7 @@ use super::expression::Reading;
 use super::output::Emitter;
 use super::window::Windowing;
 use super::{Arrival, Changed, Definition, Outlet, ScriptFile, Surroundings};
-use crate::model::{Batch, Heard, Micros, Point, path};
+use crate::model::{Assignment, Batch, Heard, Micros, Point, path};
 use caller::Caller;
 use host::{Effect, Host, SharedHost};
 use memory::{Memory, Readings};
@@ -33,6 +35,8 @@ pub struct Script {
     sandbox: Sandbox,
     host: SharedHost,
     pub emitter: Emitter,
+    /// It has `fireRow`.
+    pub takes_rows: bool,
     abort: CancellationToken,
 }
 
@@ -46,16 +50,20 @@ impl Script {
         let onward = emitter.onward.as_ref().map(|onward| onward.way.clone());
         let host = Rc::new(RefCell::new(Host::new(definition, surroundings.feedback.clone(), onward)));
         let sandbox = Sandbox::new(file, &host, surroundings.abort.clone())?;
+        let mut takes_rows = false;
         let created = sandbox.enter(|api| {
-            match ["fire", "fireBatch"].map(|name| hook(&api, name).is_some()) {
-                [true, true] => return Err(format!("{} has both fire and fireBatch; keep one", file.name)),
-                [false, false] => {
+            let mut firing =
+                ["fire", "fireBatch", "fireRow"].into_iter().filter(|name| hook(&api, name).is_some());
+            match (firing.next(), firing.next(), &file.name) {
+                (Some(one), Some(other), name) => {
+                    return Err(format!("{name} has both {one} and {other}; keep one"));
+                }
+                (None, _, name) => {
                     return Err(format!(
-                        "{} has neither a function fire(point) nor fireBatch(points)",
-                        file.name
+                        "{name} has neither a function fire(point) nor fireBatch(points) nor fireRow(row)"
                     ));
                 }
-                _ => {}
+                (one, ..) => takes_rows = one == Some("fireRow"),
             }
             let Some(on_create) = hook(&api, "onCreate") else { return Ok(()) };
             sandbox.guarded(on_create.ctx(), || {
@@ -64,12 +72,23 @@ impl Script {
         });
         created.transpose()?;
         host.borrow_mut().is_loading = false;
-        Ok(Self { sandbox, host, emitter, abort: surroundings.abort.clone() })
+        Ok(Self { sandbox, host, emitter, takes_rows, abort: surroundings.abort.clone() })
     }
 
     pub fn take(&mut self, batch: &Batch<'_>, chosen: &[u32], arrival: Arrival, outlet: &mut dyn Outlet) {
         self.set_arrival(arrival, (batch.shape(), batch.times().next()));
-        let Self { sandbox, host, emitter, abort } = self;
+        batch.device().clone_into(&mut self.host.borrow_mut().device);
+        if self.takes_rows {
+            self.take_rows(batch, chosen, arrival, outlet)
+        } else {
+            self.take_points(batch, chosen, arrival, outlet)
+        }
+        self.host.borrow_mut().device.clear();
+        self.evict(None, outlet);
+    }
+
+    fn take_points(&mut self, batch: &Batch<'_>, chosen: &[u32], arrival: Arrival, outlet: &mut dyn Outlet) {
+        let Self { sandbox, host, emitter, abort, .. } = self;
         let columns: Vec<_> = batch
             .flagged_columns(chosen)
             .map(|(column, is_chosen)| (column, column.name(), is_chosen))
@@ -100,7 +119,17 @@ impl Script {
             }
         };
         while sandbox.enter(&mut until_a_failure).flatten().is_some() {}
-        self.evict(None, outlet);
+    }
+
+    /// Ends the alerts about devices that another process now hears.
+    pub fn reassign(&mut self, assignments: &[Assignment], clock: Micros, outlet: &mut dyn Outlet) {
+        let table = &mut self.host.borrow_mut().table;
+        for (place, share) in table.shares() {
+            let is_firing = table.get(place).is_some_and(|(_, memory)| memory.firing.is_some());
+            if is_firing && assignments.iter().any(|assignment| assignment.is_foreign(share)) {
+                resolve(table.remove(place), None, clock, &mut self.emitter, outlet);
+            }
+        }
     }
 
     pub fn tick(&mut self, heard: Heard, outlet: &mut dyn Outlet) {
@@ -152,7 +181,7 @@ impl Script {
             number,
             series: series.into(),
             windows,
-            arrival: Arrival { clock: heard.until, precision: open.precision },
+            arrival: Arrival::new(heard.until, open.precision),
         };
         host.table.settle(place);
         Some(idle)
@@ -263,7 +292,7 @@ impl Script {
     /// Calls a hook that has no point to dead-letter.
     fn announce(&mut self, name: &str, clock: Micros, outlet: &mut dyn Outlet) {
         let precision = self.host.borrow().arrival.precision;
-        self.set_arrival(Arrival { clock, precision }, (name.as_bytes(), None));
+        self.set_arrival(Arrival::new(clock, precision), (name.as_bytes(), None));
         let called = self.sandbox.enter(|api| {
             hook(&api, name)
                 .map(|function| self.sandbox.guarded(function.ctx(), || sandbox::call(&function, ())))
@@ -328,17 +357,20 @@ fn conclude(
     outlet: &mut dyn Outlet,
 ) -> Result<(), String> {
     let host = &mut *host.borrow_mut();
-    let (effects, Arrival { clock, precision }) = (host.take_effects(), host.arrival);
+    let (effects, arrival @ Arrival { clock, precision, .. }) = (host.take_effects(), host.arrival);
     called?;
     for effect in effects {
         match effect {
             Effect::Emit(point, only) => emitter.point(&point.borrowed(), precision, only.as_deref(), outlet),
+            Effect::Changes(mut changes, only) => changes.each(precision).for_each(|(row, precision)| {
+                emitter.copy(&row, &row.all_columns(), precision, only.as_deref(), outlet)
+            }),
             Effect::OutOfOrder(reason, point) => {
                 emitter.out_of_order(reason, &point.borrowed(), precision, outlet)
             }
             Effect::WindowClosed => emitter.tally.windows += 1,
             Effect::Raise { key, firing, timestamp } => {
-                let place = host.table.touch(&key, clock);
+                let place = host.table.touch(&key, arrival);
                 if let Some((_, memory @ Memory { firing: None, .. })) = host.table.get(place) {
                     emitter.fire(&firing, timestamp, outlet);
                     memory.firing = Some(firing.into());

@@ -3,9 +3,10 @@
 use rquickjs::convert::Coerced;
 use rquickjs::{Ctx, Exception, Function, IntoJs, Object, Result, Value as Js};
 
+use super::json;
 use crate::model::{DataType, Point, Precision, Value, path};
 
-const MAX_SAFE_INTEGER: u64 = (1 << 53) - 1;
+pub const MAX_SAFE_INTEGER: u64 = (1 << 53) - 1;
 
 #[derive(Debug, Clone)]
 pub struct OwnedPoint {
@@ -42,6 +43,7 @@ pub fn to_js<'js>(make: &Function<'js>, point: &Point<'_>, precision: Precision)
         Value::Float(number) => {
             Js::new_float(ctx.clone(), point.value.text().parse().unwrap_or((*number).into()))
         }
+        Value::Json(text) => json::to_js(ctx, text)?,
         other => other.text().into_js(ctx)?,
     };
     let timestamp = whole(point.timestamp, precision == Precision::Ns)?;
@@ -90,7 +92,7 @@ pub fn refuse_other_series(point: &Js<'_>) -> Result<()> {
     }
 }
 
-fn exact_digits(number: &Js<'_>) -> Result<Option<String>> {
+pub fn exact_digits(number: &Js<'_>) -> Result<Option<String>> {
     Ok(match number.as_number() {
         Some(number) => (number.fract() == 0.0 && number.abs() <= MAX_SAFE_INTEGER as f64)
             .then(|| (number as i64).to_string()),
@@ -105,9 +107,10 @@ fn value(ctx: &Ctx<'_>, js: &Js<'_>, type_name: Option<String>) -> Result<Value<
         (Some(number), ..) => Value::Double(number),
         (_, Some(truth), _) => Value::Boolean(truth),
         (.., Some(text)) => Value::Text(text.to_string_lossy()?.into()),
+        _ if js.is_object() => Value::Json(json::from_js(js)?.into()),
         _ => exact_digits(js)?.and_then(|digits| Value::from_number(&digits)).ok_or_else(|| {
             refuse(&format!(
-                "a point's value is a number, a BigInt, text or a boolean, not {}",
+                "a point's value is a number, a BigInt, text, a boolean, an array or an object, not {}",
                 js.type_name()
             ))
         })?,
@@ -125,6 +128,7 @@ fn value(ctx: &Ctx<'_>, js: &Js<'_>, type_name: Option<String>) -> Result<Value<
             Some(digits) => digits.parse().map_or(Value::Digits(digits.into()), Value::Whole),
             None => natural,
         }),
+        (None, natural) if name == DataType::Json.name() => js.is_object().then_some(natural),
         (None, _) => return Err(refuse(&format!("unknown type {name}"))),
     };
     typed.ok_or_else(|| refuse(&format!("the value does not fit the point's type, {name}; set its type too")))

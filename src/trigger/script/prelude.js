@@ -45,6 +45,16 @@
   const makePoint = (device, measurement, timestamp, value, type) =>
     new Point(device, measurement, timestamp, value, type);
 
+  /** @param {{ device: string, measurement: string, timestamp: unknown, value: unknown, op: string, key?: object }[]} changes */
+  function makeRow(changes) {
+    /** @param {string} name */
+    const unquoted = (name) => name.startsWith("`") ? name.slice(1, -1).replaceAll("``", "`") : name;
+    const plain = changes.filter((change) => change.op === "insert" && change.value !== null && !("element" in change));
+    const values = Object.fromEntries(plain.map((change) => [unquoted(change.measurement), change.value]));
+    const [{ device, timestamp, key = {} }] = changes;
+    return { device, timestamp, key, values, changes };
+  }
+
   /** @param {{ device: string, measurement: string }} [point] */
   function attributesOf(point) {
     /** @param {string} name */
@@ -177,6 +187,7 @@
 
   return {
     makePoint,
+    makeRow,
     attributes: attributesOf(),
     callbacks,
     takeTouched() {

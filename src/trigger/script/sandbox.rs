@@ -15,7 +15,7 @@ use super::host::{self, SharedHost};
 use crate::setting::Secrets;
 use crate::trigger::ScriptFile;
 
-const HOOKS: [&str; 6] = ["onCreate", "onStart", "onStop", "onDrop", "fire", "fireBatch"];
+const HOOKS: [&str; 7] = ["onCreate", "onStart", "onStop", "onDrop", "fire", "fireBatch", "fireRow"];
 const MAX_STACK_LEN: usize = 1 << 20;
 /// Asking for the thread's time is a system call, so calls that follow closely share one answer.
 const START_RESOLUTION: Duration = Duration::from_millis(1);

@@ -54,9 +54,7 @@ fn every_type_and_nanosecond_passes_through_unchanged() {
     let config = load(&trigger("script = 't.js'"), "function fire(point) { emit(point) }").unwrap();
     let mut stage = Stage::new(config.stages(false).remove("t").unwrap(), &Surroundings::default()).unwrap();
     let mut recorder = crashes::Recorder::default();
-    input.iter().for_each(|batch| {
-        stage.take(&batch, Arrival { clock: START, precision: Precision::Ns }, &mut recorder)
-    });
+    input.iter().for_each(|batch| stage.take(&batch, Arrival::new(START, Precision::Ns), &mut recorder));
     stage.flush(&mut recorder);
     let expected = input.iter().flat_map(|batch| batch.each_point()).map(|point| format!("out {point:?}"));
     assert_eq!(recorder.0, Vec::from_iter(expected));

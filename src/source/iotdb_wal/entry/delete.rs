@@ -1,57 +1,149 @@
-//! Deletes of both data models.
+//! Deletes of both data models. Each becomes one change for each path that it covers.
 
-use super::{Fault, Fields, Framing};
-use crate::model::{Delete, DeleteTarget, TagFilter};
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Fault, Fields, Framing, table};
+use crate::model::{ALL_BELOW, Batches, Change, Kind, Value, WHOLE_ROW, path, put_detail, put_range};
 
 const MAX_PREDICATE_DEPTH: usize = 64;
+const MAX_TAGS: usize = 256;
 
-pub(super) fn of_paths(fields: &mut Fields<'_>) -> Result<Vec<Delete>, Fault> {
-    let count = fields.count()?;
-    let paths = fields.list(count, Fields::name)?;
-    let times = fields.i64()?..=fields.i64()?;
-    let delete = |path: String| Delete { target: DeleteTarget::Path(path), times: times.clone() };
-    Ok(paths.into_iter().map(String::from).map(delete).collect())
+/// The table's name, then the tag values.
+type DeviceId = Vec<Option<String>>;
+
+/// What a table's devices must all meet. Tags are numbered from 1.
+#[derive(Default)]
+struct Predicate {
+    one_of: Option<BTreeSet<DeviceId>>,
+    equal: BTreeMap<usize, Option<String>>,
+    not_null: BTreeSet<usize>,
+    is_contradictory: bool,
 }
 
-pub(super) fn of_tables(fields: &mut Fields<'_>, framing: Framing) -> Result<Vec<Delete>, Fault> {
-    let count = fields.var_count()?;
-    let deletes = fields.list(count, of_table)?;
+pub(super) fn of_paths(fields: &mut Fields<'_>, out: &mut Batches) -> Result<(), Fault> {
+    let count = fields.count()?;
+    let (paths, mut details) = (fields.list(count, Fields::name)?, Vec::new());
+    let (from, to) = (fields.i64()?, fields.i64()?);
+    put_range(&mut details, from, to);
+    for (device, measurement) in paths.iter().map(|series| path::split_last(series)) {
+        push(out, device, &[measurement], from, &details);
+    }
+    Ok(())
+}
+
+pub(super) fn of_tables(
+    fields: &mut Fields<'_>,
+    framing: Framing,
+    database: &str,
+    out: &mut Batches,
+) -> Result<(), Fault> {
+    (0..fields.var_count()?).try_for_each(|_| of_table(fields, database, out))?;
     if framing == Framing::V3 {
         let _database = fields.var_text()?;
     }
-    Ok(deletes)
+    Ok(())
 }
 
-fn of_table(fields: &mut Fields<'_>) -> Result<Delete, Fault> {
+fn push(out: &mut Batches, device: &str, measurements: &[&str], from: i64, details: &[u8]) {
+    let delete = |measurement| Change { measurement, value: Value::NONE, kind: Kind::Delete, details };
+    out.push_changes(device, from, b"", measurements.iter().copied().map(delete));
+}
+
+fn of_table(fields: &mut Fields<'_>, database: &str, out: &mut Batches) -> Result<(), Fault> {
     match fields.u8()? {
         0 => {}
         kind => return Err(Fault::unknown("kind of deletion", kind)),
     }
-    let times = fields.i64()?..=fields.i64()?;
-    let table = fields.var_text()?.unwrap_or_default();
-    let devices = predicate(fields, 0)?;
+    let (from, to, name) = (fields.i64()?, fields.i64()?, fields.var_text()?.unwrap_or_default());
+    let (mut predicate, mut details) = (Predicate::default(), Vec::new());
+    predicate.read(fields, 0)?;
     let count = fields.var_count()?;
-    let columns = fields.list(count, |fields| Ok(fields.var_text()?.unwrap_or_default()))?;
-    Ok(Delete { target: DeleteTarget::Table { table, devices, columns }, times })
+    let columns =
+        fields.list(count, |fields| Ok(path::quote(&fields.var_text()?.unwrap_or_default()).into_owned()))?;
+    let columns = Vec::from_iter(columns.iter().map(String::as_str));
+    put_range(&mut details, from, to);
+    if !predicate.not_null.is_empty() {
+        put_detail(&mut details, "not_null");
+        let _infallible = serde_json::to_writer(&mut details, &predicate.not_null);
+    }
+    for (device, is_open) in predicate.devices(database, &name) {
+        if columns.is_empty() {
+            push(out, &device, &[if is_open { ALL_BELOW } else { WHOLE_ROW }], from, &details);
+            continue;
+        }
+        push(out, &device, &columns, from, &details);
+        if is_open {
+            push(out, &format!("{device}.{ALL_BELOW}"), &columns, from, &details);
+        }
+    }
+    Ok(())
 }
 
-fn predicate(fields: &mut Fields<'_>, depth: usize) -> Result<TagFilter, Fault> {
-    if depth > MAX_PREDICATE_DEPTH {
-        return Err(Fault::Invalid(format!("a predicate is nested deeper than {MAX_PREDICATE_DEPTH}")));
+impl Predicate {
+    fn read(&mut self, fields: &mut Fields<'_>, depth: usize) -> Result<(), Fault> {
+        if depth > MAX_PREDICATE_DEPTH {
+            return Err(Fault::Invalid(format!("a predicate is nested deeper than {MAX_PREDICATE_DEPTH}")));
+        }
+        let tag = |fields: &mut Fields<'_>| match fields.var_count()? {
+            tag @ ..=MAX_TAGS => Ok(tag),
+            _ => Err(Fault::Invalid(format!("a predicate is about a tag beyond the first {MAX_TAGS}"))),
+        };
+        match fields.u8()? {
+            0 => {}
+            code @ (1 | 4) => {
+                let count = if code == 1 { 1 } else { fields.var_count()? };
+                let devices = BTreeSet::from_iter(fields.list(count, Fields::device_id)?);
+                self.one_of = Some(self.one_of.take().map(|earlier| &earlier & &devices).unwrap_or(devices));
+            }
+            2 => {
+                let value = fields.var_text()?;
+                self.is_contradictory |= *self.equal.entry(tag(fields)?).or_insert(value.clone()) != value;
+            }
+            3 => (0..fields.var_count()?).try_for_each(|_| self.read(fields, depth + 1))?,
+            5 => _ = self.not_null.insert(tag(fields)?),
+            code => return Err(Fault::unknown("predicate", code)),
+        }
+        Ok(())
     }
-    Ok(match fields.u8()? {
-        0 => TagFilter::Any,
-        1 => TagFilter::OneOf(vec![fields.device_id()?]),
-        2 => TagFilter::Equals { value: fields.var_text()?, segment: fields.var_count()? },
-        3 => {
-            let count = fields.var_count()?;
-            TagFilter::AllOf(fields.list(count, |fields| predicate(fields, depth + 1))?)
+
+    fn holds_for(&self, device: &DeviceId) -> bool {
+        let segment = |tag: &usize| device.get(*tag).and_then(Option::as_ref);
+        self.equal.iter().all(|(tag, value)| segment(tag) == value.as_ref())
+            && self.not_null.iter().all(|tag| segment(tag).is_some())
+    }
+
+    /// Paths with wildcards, and for each whether the devices below it are meant too.
+    fn devices(&self, database: &str, name: &str) -> Vec<(String, bool)> {
+        let is_null = |tag: &usize| self.equal.get(tag) == Some(&None);
+        if self.is_contradictory || self.not_null.iter().any(is_null) {
+            return Vec::new();
+        } else if let Some(devices) = &self.one_of {
+            let path = |device: &DeviceId| {
+                table::device(
+                    database,
+                    name,
+                    device.iter().skip(1).map(|tag| tag.as_ref().map(String::as_bytes)),
+                )
+            };
+            return devices
+                .iter()
+                .filter(|device| self.holds_for(device))
+                .map(|device| (path(device), false))
+                .collect();
         }
-        4 => {
-            let count = fields.var_count()?;
-            TagFilter::OneOf(fields.list(count, Fields::device_id)?)
+        let tags = || self.equal.keys().chain(&self.not_null).copied();
+        let shortest = tags().filter(|tag| !is_null(tag)).max().unwrap_or(0);
+        // Trailing null tags are no part of a path, so one that ends in a null stands for the shorter ones.
+        let longest = tags().map(|tag| tag + usize::from(is_null(&tag))).max().unwrap_or(0);
+        let (mut path, mut devices) = (table::device(database, name, std::iter::empty()), Vec::new());
+        for len in 0..=longest {
+            if len >= shortest && !is_null(&len) {
+                devices.push((path.clone(), len == longest));
+            }
+            let node =
+                self.equal.get(&(len + 1)).map(|value| path::quote(value.as_deref().unwrap_or("null")));
+            path = format!("{path}.{}", node.as_deref().unwrap_or("*"));
         }
-        5 => TagFilter::NotNull { segment: fields.var_count()? },
-        code => return Err(Fault::unknown("predicate", code)),
-    })
+        devices
+    }
 }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use fields::Fields;
 
 use super::segments::Framing;
-use crate::model::{Batches, Delete, Short};
+use crate::model::{Batches, Short};
 
 /// Far above the 64 MiB to which IoTDB limits a request by default.
 pub const MAX_ENTRY_LEN: usize = 256 << 20;
@@ -51,7 +51,6 @@ pub struct Entry {
     pub search_index: Option<i64>,
     /// No further entry belongs to the same request.
     pub ends_request: bool,
-    pub deletes: Vec<Delete>,
 }
 
 /// Decodes the entry at the start of `bytes`. After a fault, what was added to `out` is meaningless.
@@ -85,8 +84,8 @@ pub fn decode(
             }
             (5, 13) => tablet::read(&mut fields, None, out)?,
             (5, 2000) => tablet::read(&mut fields, Some(&database()?), out)?,
-            (6, 44) => entry.deletes = delete::of_paths(&mut fields)?,
-            (11, 2003) => entry.deletes = delete::of_tables(&mut fields, framing)?,
+            (6, 44) => delete::of_paths(&mut fields, out)?,
+            (11, 2003) => delete::of_tables(&mut fields, framing, &database()?, out)?,
             (9, 97) => entry.ends_request = true,
             (12, 2004) => skip_object_piece(&mut fields)?,
             _ => return Err(Fault::unknown(&format!("node type, for entry type {entry_type},"), node_type)),

@@ -1,8 +1,7 @@
 //! Layouts that no log in `tests/fixtures` has. They are written out from the format's description.
 
 use super::*;
-use crate::model::{DeleteTarget, TagFilter};
-use crate::testing::lines;
+use crate::testing::{deletes, lines};
 
 fn envelope(entry_type: u8, node_type: i16, search_index: i64, body: &[&[u8]]) -> Vec<u8> {
     let head =
@@ -15,7 +14,7 @@ fn decoded(bytes: &[u8]) -> Result<(Entry, Vec<String>), Fault> {
     let decode = |bytes: &[u8]| {
         let mut batches = Batches::default();
         decode(bytes, Framing::V2, &mut |_| Some("db".into()), &mut batches)
-            .map(|entry| (entry, lines(&batches)))
+            .map(|entry| (entry, [lines(&batches), deletes(&batches)].concat()))
     };
     let (entry, points) = decode(bytes)?;
     assert_eq!(entry.len, bytes.len());
@@ -23,18 +22,18 @@ fn decoded(bytes: &[u8]) -> Result<(Entry, Vec<String>), Fault> {
     Ok((entry, points))
 }
 
-fn table_delete(predicate: &[u8]) -> Result<TagFilter, Fault> {
-    let (mut entry, _) = decoded(&envelope(11, 2003, 1, &[b"\x02\0", &[0; 16], b"\x02t", predicate, b"\0"]))?;
-    let DeleteTarget::Table { devices, .. } = entry.deletes.remove(0).target else { panic!() };
-    Ok(devices)
+fn table_delete(predicate: &[u8]) -> Result<Vec<String>, Fault> {
+    let (_, deletes) =
+        decoded(&envelope(11, 2003, 1, &[b"\x02\0", &[0; 16], b"\x02t", predicate, b"\x02\x02c"]))?;
+    Ok(deletes.iter().map(|delete| delete.replace(" 0..0", "")).collect())
 }
 
 #[test]
 fn the_predicates_of_later_releases_are_read() {
-    let device = vec![Some("t".to_owned()), None, Some("x".into())];
-    assert_eq!(table_delete(b"\x01\x03\x02t\x01\x02x"), Ok(TagFilter::OneOf(vec![device.clone()])));
-    assert_eq!(table_delete(b"\x04\x04\x03\x02t\x01\x02x\0"), Ok(TagFilter::OneOf(vec![device, vec![]])));
-    assert_eq!(table_delete(b"\x05\x04"), Ok(TagFilter::NotNull { segment: 2 }));
+    assert_eq!(table_delete(b"\x01\x03\x02t\x01\x02x").unwrap(), ["root.db.t.null.x.c"]);
+    assert_eq!(table_delete(b"\x04\x04\x03\x02t\x01\x02x\0").unwrap(), ["root.db.t.c", "root.db.t.null.x.c"]);
+    assert_eq!(table_delete(b"\x05\x04").unwrap(), ["root.db.t.*.*.c", "root.db.t.*.*.**.c"]);
+    assert_eq!(table_delete(b"\x03\x04\x02\x02x\x02\x02\x02y\x02").unwrap(), [""; 0]);
 }
 
 #[test]

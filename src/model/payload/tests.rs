@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::model::{Batches, Precision, Template};
 use crate::testing::{lines, seeded};
 
 const ROW: &str = r#"{"device":"root.d","timestamp":1,"measurements":["a","b"],"values":[1.5,"x"]}"#;
@@ -9,8 +10,64 @@ const BATCH: &str =
 const TEMPLATE: &str = r#"{"device":"root.`e-1`","measurement":"`a.b`","timestamp":4,"value":1.0}"#;
 
 fn decoded(payload: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
-    let mut batches = Batches::default();
-    decode(payload.as_ref(), &mut batches).map(|()| lines(&batches))
+    let mut decoded = Decoded::default();
+    decode(payload.as_ref(), &mut decoded).map(|()| lines(decoded.batches()))
+}
+
+/// As a sink of the `changes` format would send it on.
+fn passed_on(payload: &str) -> Result<String, String> {
+    let mut decoded = Decoded::default();
+    decode(payload.as_bytes(), &mut decoded)?;
+    let objects = decoded.each(Precision::Ms).map(|(batch, precision)| {
+        let mut one = Batches::default();
+        one.push(&batch);
+        let message = String::from_utf8(Template::of_changes(precision).message(&one)).unwrap();
+        message[1..message.len() - 1].to_owned()
+    });
+    Ok(format!("[{}]", Vec::from_iter(objects).join(",")))
+}
+
+const CHANGES: [&str; 9] = [
+    r#"{"device":"root.d","measurement":"a","timestamp":1,"value":0.1,"op":"insert","type":"FLOAT","precision":"ns"}"#,
+    r#"{"device":"root.d","measurement":"a","timestamp":1,"value":"0xca","op":"insert","type":"BLOB","precision":"us"}"#,
+    r#"{"device":"root.d","measurement":"b","timestamp":1,"value":"null","op":"insert","type":"TEXT","precision":"us"}"#,
+    r#"{"device":"root.d","measurement":"a","timestamp":2,"value":18446744073709551616,"op":"insert","type":"WHOLE","precision":"ms"}"#,
+    r#"{"device":"root.*.d*","measurement":"**","timestamp":1,"value":null,"op":"delete","type":null,"precision":"ms","range":{"from":1,"to":2}}"#,
+    r#"{"device":"root.k.t.`1`","measurement":"l","timestamp":3,"value":[9007199254740993],"op":"insert","type":"JSON","precision":"ms","key":{"id":1},"write_time":3000,"elements":["x"]}"#,
+    r#"{"device":"root.k.t.`1`","measurement":"m","timestamp":3,"value":2,"op":"insert","type":"INT32","precision":"ms","key":{"id":1},"write_time":3000,"ttl":5,"element":"]"}"#,
+    r#"{"device":"root.k.t.`1`","measurement":"v","timestamp":3,"value":null,"op":"delete","type":null,"precision":"ms","key":{"id":1},"write_time":3000}"#,
+    r#"{"device":"root.k.t.`2`","measurement":"*","timestamp":3,"value":null,"op":"insert","type":null,"precision":"ms","key":{"id":2},"marks_row":true}"#,
+];
+
+#[test]
+fn changes_survive_a_hop_with_their_types_units_and_details() {
+    let message = format!("[{}]", CHANGES.join(","));
+    assert_eq!(passed_on(&message).unwrap(), message);
+    assert_eq!(passed_on(&message.replace("{\"id\":", "{\r\n\"id\":")).unwrap(), message);
+    assert_eq!(decoded(&message).unwrap().len(), 5, "only plain values are points");
+}
+
+#[test]
+fn the_keys_of_changes_mean_nothing_in_another_payload() {
+    let foreign = TEMPLATE.replace('}', r#","type":"reading","key":[1],"op":7,"range":"far"}"#);
+    assert_eq!(decoded(foreign).unwrap(), [TEMPLATE]);
+}
+
+#[test]
+fn a_malformed_change_is_refused() {
+    for (payload, expected) in [
+        (CHANGES[0].replace("insert", "execute"), "`op` is insert or delete"),
+        (CHANGES[0].replace("ns", "s"), "`precision` is ms, us or ns"),
+        (CHANGES[0].replace("FLOAT", "REAL"), "its `type` is unknown"),
+        (CHANGES[4].replace("delete", "insert"), "a wildcard cannot name"),
+        (
+            CHANGES[5].replace("[\"x\"]", &("[".repeat(99_999) + &"]".repeat(99_999))),
+            "elements: nests at most 64",
+        ),
+    ] {
+        let error = decoded(&payload).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
 }
 
 fn point(name: &str, time: i64, value: &str) -> String {
@@ -98,7 +155,7 @@ fn a_malformed_message_says_where_and_why() {
 
 #[test]
 fn whatever_a_cut_or_a_flipped_bit_leaves_is_refused_or_leaves_as_valid_json() {
-    let whole = format!("[{ROW},{BATCH},{TEMPLATE}]").into_bytes();
+    let whole = format!("[{ROW},{BATCH},{TEMPLATE},{},{}]", CHANGES[4], CHANGES[5]).into_bytes();
     for at in 0..whole.len() {
         assert!(decoded(&whole[..at]).is_err(), "cut at {at}");
         for bit in 0..8 {

@@ -1,5 +1,7 @@
-//! Decodes IoTDB's JSON payloads and our own template. Pure: bytes in, batches out.
+//! Decodes IoTDB's JSON payloads and our own two formats. Pure: bytes in, batches out.
 
+mod decoded;
+mod single;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -10,9 +12,12 @@ use std::iter::once;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::model::{Batches, DataType, Point, PointWriter, Text, Typed, Value, path, without_bom};
+pub use decoded::Decoded;
+pub use value::MAX_JSON_DEPTH;
 
-/// One object in any of the three forms. Other keys are ignored, as IoTDB ignores them.
+use super::{DataType, Text, Value, path, without_bom};
+
+/// One object in any of the forms. Other keys are ignored, as IoTDB ignores them.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a device")]
 struct Object<'a> {
@@ -32,6 +37,21 @@ struct Object<'a> {
     values: Option<Vec<&'a RawValue>>,
     #[serde(borrow, alias = "dataTypes", alias = "data_types")]
     datatypes: Option<Vec<Text<'a>>>,
+    #[serde(borrow)]
+    op: Option<&'a RawValue>,
+    r#type: Option<&'a RawValue>,
+    precision: Option<&'a RawValue>,
+    key: Option<&'a RawValue>,
+    cql_type: Option<&'a RawValue>,
+    write_time: Option<&'a RawValue>,
+    ttl: Option<&'a RawValue>,
+    expires: Option<&'a RawValue>,
+    marks_row: Option<&'a RawValue>,
+    element: Option<&'a RawValue>,
+    elements: Option<&'a RawValue>,
+    range: Option<&'a RawValue>,
+    rows: Option<&'a RawValue>,
+    not_null: Option<&'a RawValue>,
 }
 
 fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
@@ -39,46 +59,40 @@ fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de R
 }
 
 /// After an error, what was added to `out` is meaningless: a message counts whole or not at all.
-pub fn decode(payload: &[u8], out: &mut Batches) -> Result<(), String> {
-    let json = without_bom(payload).trim_ascii();
-    let unreadable = |cause: serde_json::Error| format!("not one of the JSON payloads: {cause}");
-    if !json.starts_with(b"[") {
-        return decode_run(&[serde_json::from_slice(json).map_err(unreadable)?], out);
+pub fn decode(payload: &[u8], out: &mut Decoded) -> Result<(), String> {
+    let unreadable = |cause: &dyn std::fmt::Display| format!("not one of the JSON payloads: {cause}");
+    let json = str::from_utf8(without_bom(payload).trim_ascii()).map_err(|cause| unreadable(&cause))?;
+    let is_list = json.starts_with('[');
+    let objects: Vec<Object<'_>> = match is_list {
+        true => serde_json::from_str(json),
+        false => serde_json::from_str(json).map(|object| vec![object]),
     }
-    let objects: Vec<Object<'_>> = serde_json::from_slice(json).map_err(unreadable)?;
-    let mut number = 1;
+    .map_err(|cause| unreadable(&cause))?;
+    let (mut number, mut known) = (1, Default::default());
     for run in objects.chunk_by(Object::is_same_row) {
-        decode_run(run, out).map_err(|problem| format!("element {number}: {problem}"))?;
+        match run {
+            [rows] if !rows.is_single() => decode_rows(rows, out),
+            _ => single::decode_row(run, &mut known, out),
+        }
+        .map_err(|problem| if is_list { format!("element {number}: {problem}") } else { problem })?;
         number += run.len();
     }
     Ok(())
 }
 
-/// Reads a message whose points have their `type`.
-pub fn decode_typed(payload: &[u8]) -> Result<Batches, String> {
-    let mut writer = PointWriter::default();
-    for typed in serde_json::from_slice::<Vec<Typed<'_>>>(payload).map_err(|cause| cause.to_string())? {
-        let Typed { device, measurement, timestamp, .. } = &typed;
-        let value = value::read(typed.value, DataType::from_name(typed.type_name))?;
-        value
-            .into_iter()
-            .for_each(|value| writer.push(&Point { device, measurement, timestamp: *timestamp, value }));
-    }
-    Ok(writer.take())
-}
-
-/// Takes one object, or several template objects that make up a row.
-fn decode_run(run: &[Object<'_>], out: &mut Batches) -> Result<(), String> {
-    let Some(first) = run.first() else { return Ok(()) };
-    let device = path::canonical_device(&first.device.0).map_err(|cause| format!("device: {cause}"))?;
-    let (names, times, cells) = match first {
+/// IoTDB's two forms.
+fn decode_rows(object: &Object<'_>, out: &mut Decoded) -> Result<(), String> {
+    let device = path::canonical_device(&object.device.0).map_err(|cause| format!("device: {cause}"))?;
+    let (names, times, cells) = match object {
         Object {
             measurements: Some(names),
             values: Some(values),
             timestamp: Some(time),
             timestamps: None,
             ..
-        } => (names_of(names)?, vec![value::timestamp(time)?], first.cells(names, once(Ok(values.clone())))?),
+        } => {
+            (names_of(names)?, vec![value::timestamp(time)?], object.cells(names, once(Ok(values.clone())))?)
+        }
         Object {
             measurements: Some(names),
             values: Some(rows),
@@ -93,16 +107,8 @@ fn decode_run(run: &[Object<'_>], out: &mut Batches) -> Result<(), String> {
             (
                 names_of(names)?,
                 times.iter().copied().map(value::timestamp).collect::<Result<_, _>>()?,
-                first.cells(names, rows)?,
+                object.cells(names, rows)?,
             )
-        }
-        Object { timestamp: Some(time), .. } if first.point().is_some() => {
-            let points = run
-                .iter()
-                .filter_map(Object::point)
-                .map(|(name, raw)| Ok((name_of(name)?, cell(name, raw, None)?)));
-            let (names, cells) = points.collect::<Result<_, String>>()?;
-            (names, vec![value::timestamp(time)?], cells)
         }
         _ => {
             return Err("expected `timestamp` or `timestamps` with `measurements` and `values`, \
@@ -110,7 +116,8 @@ fn decode_run(run: &[Object<'_>], out: &mut Batches) -> Result<(), String> {
                 .into());
         }
     };
-    let mut batch = out.begin(&device, &names, times.into_iter());
+    out.set_precision(None);
+    let mut batch = out.batches().begin(&device, &names, times.into_iter());
     for column in 0..names.len() {
         batch.values(cells.iter().skip(column).step_by(names.len()).map(Option::as_ref));
     }
@@ -118,17 +125,6 @@ fn decode_run(run: &[Object<'_>], out: &mut Batches) -> Result<(), String> {
 }
 
 impl<'a> Object<'a> {
-    /// The measurement and value, if this is a template object.
-    fn point(&self) -> Option<(&Text<'a>, &'a RawValue)> {
-        let is_template = self.measurements.is_none() && self.values.is_none() && self.timestamps.is_none();
-        self.measurement.as_ref().zip(self.value).filter(|_| is_template)
-    }
-
-    fn is_same_row(&self, other: &Self) -> bool {
-        let same_time = self.timestamp.map(RawValue::get) == other.timestamp.map(RawValue::get);
-        same_time && self.device == other.device && self.point().is_some() && other.point().is_some()
-    }
-
     /// The rows' values, one row after the other.
     fn cells(
         &self,
@@ -149,7 +145,8 @@ impl<'a> Object<'a> {
             let row = row?;
             same_count("measurements", names.len(), "values in a row", row.len())?;
             for (column, (name, raw)) in names.iter().zip(row).enumerate() {
-                cells.push(cell(name, raw, types.get(column).copied())?);
+                let cell = value::read(raw, types.get(column).copied());
+                cells.push(cell.map_err(|problem| format!("the value of {}: {problem}", name.0))?);
             }
         }
         Ok(cells)
@@ -162,14 +159,6 @@ fn names_of<'a>(names: &'a [Text<'_>]) -> Result<Vec<Cow<'a, str>>, String> {
 
 fn name_of<'a>(name: &'a Text<'_>) -> Result<Cow<'a, str>, String> {
     path::canonical_node(&name.0).map_err(|cause| format!("measurement: {cause}"))
-}
-
-fn cell<'a>(
-    name: &Text<'_>,
-    raw: &'a RawValue,
-    declared: Option<DataType>,
-) -> Result<Option<Value<'a>>, String> {
-    value::read(raw, declared).map_err(|problem| format!("the value of {}: {problem}", name.0))
 }
 
 fn same_count(what: &str, count: usize, other: &str, other_count: usize) -> Result<(), String> {

@@ -1,16 +1,16 @@
 //! Takes messages in, and says when each may be acknowledged.
 
 use std::collections::VecDeque;
-use std::time::SystemTime;
 
 use anyhow::Context;
-use rumqttc::{Packet, PubAck, PubRec, Publish, QoS};
+use bytes::Bytes;
 use tracing::warn;
 
-use super::Settings;
+use super::Decoder;
 use crate::journal::Receipt;
 use crate::metrics::BrokerMetrics;
-use crate::model::{Batches, clock_at};
+use crate::model::payload::Decoded;
+use crate::model::{Micros, Share};
 use crate::source::Intake;
 use crate::store::{DeadLetter, DeadLetters, Origin};
 use crate::stream::Misfits;
@@ -22,45 +22,39 @@ const MAX_GROUP_BYTES: usize = 4 << 20;
 /// So much of an oversized message is kept as its dead letter.
 const OVERSIZED_SAMPLE_LEN: usize = 64 << 10;
 
+pub struct Incoming<'a> {
+    pub topic: &'a str,
+    pub payload: &'a [u8],
+    /// For a stream whose rows have none.
+    pub time: Micros,
+    pub share: Share,
+}
+
 /// Messages that go into one frame, and are acknowledged together.
 #[derive(Default)]
 struct Group {
-    acks: Vec<Packet>,
     letters: Vec<DeadLetter>,
     messages: usize,
     bytes: usize,
 }
 
-pub(super) struct Inbox {
+pub struct Inbox<Ack> {
     pub intake: Intake,
     pub metrics: BrokerMetrics,
     dead_letters: DeadLetters,
-    settings: Settings,
-    scratch: Batches,
+    decoder: Decoder,
+    scratch: Decoded,
     open: Group,
+    open_acks: Vec<Ack>,
     /// Oldest first, so that acknowledgements leave in arrival order.
-    unsynced: VecDeque<(Option<Receipt>, Vec<Packet>)>,
+    unsynced: VecDeque<(Option<Receipt>, Vec<Ack>)>,
     warnings: Throttle,
 }
 
-impl Inbox {
-    pub fn new(
-        settings: &Settings,
-        mut intake: Intake,
-        dead_letters: DeadLetters,
-        metrics: BrokerMetrics,
-    ) -> Self {
-        intake.precision = settings.precision;
-        Self {
-            intake,
-            metrics,
-            dead_letters,
-            settings: settings.clone(),
-            scratch: Batches::default(),
-            open: Group::default(),
-            unsynced: VecDeque::new(),
-            warnings: Throttle::default(),
-        }
+impl<Ack> Inbox<Ack> {
+    pub fn new(decoder: Decoder, intake: Intake, dead_letters: DeadLetters, metrics: BrokerMetrics) -> Self {
+        let (scratch, open, open_acks, unsynced, warnings) = Default::default();
+        Self { intake, metrics, dead_letters, decoder, scratch, open, open_acks, unsynced, warnings }
     }
 
     pub fn has_room(&self) -> bool {
@@ -73,40 +67,43 @@ impl Inbox {
             || self.open.bytes >= MAX_GROUP_BYTES
     }
 
-    pub fn take(&mut self, message: Publish) {
+    /// Those of the group that is being taken.
+    pub fn acks(&mut self) -> &mut Vec<Ack> {
+        &mut self.open_acks
+    }
+
+    /// For a message that is acknowledged unread.
+    pub fn count(&mut self, payload: &[u8]) {
         self.metrics.messages_in.inc();
         self.open.messages += 1;
-        self.open.bytes += message.payload.len();
-        self.open.acks.extend(match message.qos {
-            QoS::AtMostOnce => None,
-            QoS::AtLeastOnce => Some(Packet::PubAck(PubAck::new(message.pkid))),
-            QoS::ExactlyOnce => Some(Packet::PubRec(PubRec::new(message.pkid))),
-        });
-        if message.retain && !self.settings.retained {
-            return self.metrics.dropped_retained.inc();
-        } else if message.payload.is_empty() {
+        self.open.bytes += payload.len();
+    }
+
+    pub fn take(&mut self, message: Incoming<'_>) {
+        let Incoming { topic, mut payload, time, .. } = message;
+        self.count(payload);
+        if payload.is_empty() {
             return self.metrics.dropped_empty.inc();
         }
         self.scratch.clear();
-        let Publish { topic, mut payload, .. } = message;
-        let is_cut = payload.len() as u64 > self.settings.max_message_size.0;
+        let is_cut = payload.len() as u64 > self.decoder.max_len;
         let reason = if is_cut {
             let reason =
                 format!("{} bytes are more than max_message_size; only the start is kept", payload.len());
-            payload.truncate(OVERSIZED_SAMPLE_LEN);
+            payload = payload.get(..OVERSIZED_SAMPLE_LEN).unwrap_or(payload);
             reason
         } else {
-            match self.settings.decode(&payload, clock_at(SystemTime::now()), &mut self.scratch) {
-                Ok(misfits) => return self.accept(&topic, &payload, misfits),
+            match self.decoder.decode(payload, time, &mut self.scratch) {
+                Ok(misfits) => return self.accept(message, misfits),
                 Err(reason) => reason,
             }
         };
         self.metrics.last_error.set(&reason);
-        let origin = Origin::Source { source: self.intake.source.clone(), topic, is_cut };
-        self.open.letters.push(DeadLetter { origin, reason, payload });
+        let origin = Origin::Source { source: self.intake.source.clone(), topic: topic.into(), is_cut };
+        self.open.letters.push(DeadLetter { origin, reason, payload: Bytes::copy_from_slice(payload) });
     }
 
-    fn accept(&mut self, topic: &str, payload: &[u8], misfits: Misfits) {
+    fn accept(&mut self, Incoming { topic, payload, share, .. }: Incoming<'_>, misfits: Misfits) {
         if let Some(reason) = misfits.first {
             self.metrics.misfits.inc_by(misfits.count);
             self.metrics.last_error.set(&reason);
@@ -115,12 +112,13 @@ impl Inbox {
             }
         }
         self.intake.watchers.show_message(&self.intake.source, topic, payload);
-        self.scratch.iter().for_each(|batch| self.intake.take(&batch, &self.metrics.source));
+        self.intake.take_decoded(&mut self.scratch, self.decoder.precision, share, &self.metrics.source);
     }
 
     /// Sends what was taken on its way to the disk.
     pub async fn close_group(&mut self) -> anyhow::Result<()> {
-        let Group { acks, letters, .. } = std::mem::take(&mut self.open);
+        let (Group { letters, .. }, acks) =
+            (std::mem::take(&mut self.open), std::mem::take(&mut self.open_acks));
         let receipt = self.intake.submit();
         if let Some(DeadLetter { reason, origin, .. }) = letters.first().cloned() {
             let ids = self.dead_letters.add(letters).await?;
@@ -149,7 +147,7 @@ impl Inbox {
     }
 
     /// Waits until the oldest group is synced, and returns its acknowledgements. It may be cancelled.
-    pub async fn next_acks(&mut self) -> anyhow::Result<Vec<Packet>> {
+    pub async fn next_acks(&mut self) -> anyhow::Result<Vec<Ack>> {
         let synced = match self.unsynced.front_mut() {
             Some((Some(receipt), _)) => receipt.await,
             _ => Ok(()),
@@ -158,9 +156,9 @@ impl Inbox {
         synced.map(|()| acks).context("the journal has closed")
     }
 
-    /// A packet id means nothing on another connection. The broker sends those messages again.
-    pub fn forget_acks(&mut self) {
-        self.open.acks.clear();
-        self.unsynced.iter_mut().for_each(|(_, acks)| acks.clear());
+    /// The others are never given, so the broker sends their messages again.
+    pub fn retain_acks(&mut self, is_kept: impl Fn(&Ack) -> bool) {
+        self.open_acks.retain(&is_kept);
+        self.unsynced.iter_mut().for_each(|(_, acks)| acks.retain(&is_kept));
     }
 }

@@ -7,6 +7,8 @@ use serde_json::value::RawValue;
 
 use crate::model::{DataType, Text, Value};
 
+pub const MAX_JSON_DEPTH: usize = 64;
+
 /// A scalar's text, and whether it was in quotes.
 fn scalar(raw: &RawValue) -> Result<(Cow<'_, str>, bool), String> {
     match raw.get().as_bytes().first() {
@@ -37,4 +39,38 @@ pub(super) fn read(raw: &RawValue, declared: Option<DataType>) -> Result<Option<
         None if text == "true" || text == "false" => Ok(Value::parse(text, DataType::Boolean)),
         None => Value::from_json(text).map(Some).ok_or_else(|| "the number is too large for a DOUBLE".into()),
     }
+}
+
+/// Our own formats also have JSON for a value, and the `changes` format names types that IoTDB lacks.
+pub(super) fn of_single<'a>(
+    raw: &'a RawValue,
+    type_name: Option<&RawValue>,
+) -> Result<Option<Value<'a>>, String> {
+    match type_name.map(|name| name.get().trim_matches('"')) {
+        None | Some("JSON") if raw.get().starts_with(['[', '{']) => {
+            json(raw).map(|json| Some(Value::Json(json)))
+        }
+        None | Some("JSON" | "WHOLE") => read(raw, None),
+        Some(name) => read(raw, Some(DataType::from_name(name).ok_or("its `type` is unknown")?)),
+    }
+}
+
+/// On one line, and within the limit of nesting.
+pub(super) fn json(raw: &RawValue) -> Result<Cow<'_, str>, String> {
+    let (mut depth, mut is_quoted, mut is_escaped) = (0, false, false);
+    for byte in raw.get().bytes() {
+        match byte {
+            _ if std::mem::take(&mut is_escaped) => {}
+            b'\\' => is_escaped = true,
+            b'"' => is_quoted = !is_quoted,
+            b'[' | b'{' if !is_quoted && depth == MAX_JSON_DEPTH => {
+                return Err(format!("nests at most {MAX_JSON_DEPTH} deep"));
+            }
+            b'[' | b'{' if !is_quoted => depth += 1,
+            b']' | b'}' if !is_quoted => depth -= 1,
+            _ => {}
+        }
+    }
+    let line_ends = ['\r', '\n'];
+    Ok(if raw.get().contains(line_ends) { raw.get().replace(line_ends, "").into() } else { raw.get().into() })
 }

@@ -1,0 +1,70 @@
+//! Which partitions of a source's topics are this process's own.
+
+use serde::{Deserialize, Serialize};
+
+/// Names a partition of one source's topic. It is stored, so its making never changes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Share(pub u32);
+
+impl Share {
+    /// The default stands for a source without partitions.
+    pub fn of(source: &str, topic: &str, partition: i32) -> Self {
+        Self(crc32fast::hash(format!("{source}\0{topic}\0{partition}").as_bytes()).max(1))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    /// For each topic, how many partitions it has and which are ours.
+    pub topics: Vec<(u32, Vec<u32>)>,
+    /// The partitions that are not ours, ascending.
+    pub foreign: Vec<Share>,
+}
+
+impl Assignment {
+    pub fn is_foreign(&self, share: Share) -> bool {
+        self.foreign.binary_search(&share).is_ok()
+    }
+
+    /// Whether a record with this key would go elsewhere in every topic.
+    pub fn is_foreign_key(&self, key: &str) -> bool {
+        let hash = murmur2(key.as_bytes()) & 0x7fff_ffff;
+        let is_ours =
+            |(count, ours): &(u32, Vec<u32>)| hash.checked_rem(*count).is_some_and(|n| ours.contains(&n));
+        !self.foreign.is_empty() && !self.topics.iter().any(is_ours)
+    }
+}
+
+/// As in Kafka's Java client.
+fn murmur2(bytes: &[u8]) -> u32 {
+    const MULTIPLIER: u32 = 0x5bd1_e995;
+    let mix = |word: u32, shift: u32| (word ^ word >> shift).wrapping_mul(MULTIPLIER);
+    let (words, rest) = bytes.as_chunks();
+    let mut hash = words.iter().fold(0x9747_b28c ^ bytes.len() as u32, |hash, word| {
+        hash.wrapping_mul(MULTIPLIER) ^ mix(u32::from_le_bytes(*word).wrapping_mul(MULTIPLIER), 24)
+    });
+    if !rest.is_empty() {
+        let tail = rest.iter().rfold(0, |tail, byte| tail << 8 | u32::from(*byte));
+        hash = (hash ^ tail).wrapping_mul(MULTIPLIER);
+    }
+    hash = mix(hash, 13);
+    hash ^ hash >> 15
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As Kafka's `Utils.murmur2` gives them.
+    #[test]
+    fn keys_hash_as_in_java() {
+        for (key, hash) in [
+            ("21", -973932308),
+            ("abc", 479470107),
+            ("foobar", -790332482),
+            ("a-little-bit-long-string", -985981536),
+        ] {
+            assert_eq!(murmur2(key.as_bytes()) as i32, hash, "{key}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Objects that stand for one point or change: the fixed template, and the `changes` format.
+
+use std::borrow::Cow;
+
+use serde_json::value::RawValue;
+
+use super::{Decoded, Object, name_of, value};
+use crate::model::{Change, Kind, Point, Precision, Value, WHOLE_ROW, path, put_detail};
+
+impl<'a> Object<'a> {
+    pub(super) fn is_single(&self) -> bool {
+        let is_row = self.measurements.is_some() || self.values.is_some() || self.timestamps.is_some();
+        !is_row
+            && self.measurement.is_some()
+            && self.timestamp.is_some()
+            && (self.value.is_some() || self.stated_precision().is_some())
+    }
+
+    pub(super) fn is_same_row(&self, other: &Self) -> bool {
+        let row = |object: &Self| {
+            [object.timestamp, object.precision, object.key].map(|raw| raw.map(RawValue::get))
+        };
+        self.is_single() && other.is_single() && self.device == other.device && row(self) == row(other)
+    }
+
+    /// Only an object of the `changes` format has it. In others, its keys are ignored like any.
+    fn stated_precision(&self) -> Option<&'a str> {
+        self.op.and(self.precision).map(RawValue::get)
+    }
+
+    fn details(&self) -> [(&'static str, Option<&'a RawValue>); 10] {
+        [
+            ("cql_type", self.cql_type),
+            ("write_time", self.write_time),
+            ("ttl", self.ttl),
+            ("expires", self.expires),
+            ("marks_row", self.marks_row),
+            ("element", self.element),
+            ("elements", self.elements),
+            ("range", self.range),
+            ("rows", self.rows),
+            ("not_null", self.not_null),
+        ]
+    }
+
+    fn is_plain(&self) -> bool {
+        self.stated_precision().is_none()
+            || (self.op.is_some_and(|op| op.get() == "\"insert\"")
+                && self.key.is_none()
+                && self.details().iter().all(|(_, detail)| detail.is_none()))
+    }
+
+    fn read_value(&self) -> Result<Option<Value<'a>>, String> {
+        let name = self.measurement.as_ref().map_or("", |name| &name.0);
+        let type_name = self.stated_precision().and(self.r#type);
+        let value = self.value.map(|raw| value::of_single(raw, type_name)).transpose();
+        value.map(Option::flatten).map_err(|problem| format!("the value of {name}: {problem}"))
+    }
+
+    fn read_change(&self) -> Result<(Cow<'_, str>, Value<'a>, Kind, Vec<u8>), String> {
+        let (value, mut details) = (self.read_value()?, Vec::new());
+        let kind = match self.op.map(RawValue::get) {
+            Some("\"delete\"") => Kind::Delete,
+            Some("\"insert\"") if value.is_none() || self.element.is_some() => Kind::Part,
+            Some("\"insert\"") | None => Kind::Value,
+            Some(_) => return Err("`op` is insert or delete".into()),
+        };
+        let name = match &self.measurement {
+            Some(name) if kind == Kind::Delete => {
+                path::canonical_wild_node(&name.0).map_err(|cause| format!("measurement: {cause}"))?
+            }
+            Some(name) if value.is_some() || name.0 != WHOLE_ROW => name_of(name)?,
+            _ => WHOLE_ROW.into(),
+        };
+        self.details().into_iter().try_for_each(|(name, raw)| put_raw(&mut details, name, raw))?;
+        Ok((name, value.unwrap_or(Value::NONE), kind, details))
+    }
+}
+
+fn put_raw(details: &mut Vec<u8>, name: &str, raw: Option<&RawValue>) -> Result<(), String> {
+    if let Some(raw) = raw {
+        put_detail(details, name);
+        details
+            .extend_from_slice(value::json(raw).map_err(|problem| format!("{name}: {problem}"))?.as_bytes());
+    }
+    Ok(())
+}
+
+/// The last device that was found to be canonical as it was written.
+#[derive(Default)]
+pub(super) struct KnownDevice<'a>(Option<&'a str>);
+
+/// Takes objects that make up one row.
+pub(super) fn decode_row<'a>(
+    row: &'a [Object<'_>],
+    known: &mut KnownDevice<'a>,
+    out: &mut Decoded,
+) -> Result<(), String> {
+    let Some((first, time)) = row.first().and_then(|first| Some((first, first.timestamp?))) else {
+        return Ok(());
+    };
+    let (timestamp, written) = (value::timestamp(time)?, &*first.device.0);
+    let precision = first.stated_precision().map(serde_json::from_str::<Precision>).transpose();
+    out.set_precision(precision.map_err(|_| "`precision` is ms, us or ns")?);
+    let bad_device = |cause| format!("device: {cause}");
+    if row.iter().all(Object::is_plain) {
+        let device = match known.0 == Some(written) {
+            true => written.into(),
+            false => path::canonical_device(written).map_err(bad_device)?,
+        };
+        known.0 = (device == written).then_some(written);
+        for (object, name) in row.iter().filter_map(|object| Some((object, object.measurement.as_ref()?))) {
+            let measurement = &name_of(name)?;
+            if let Some(value) = object.read_value()? {
+                out.writer.push(&Point { device: &device, measurement, timestamp, value });
+            }
+        }
+        return Ok(());
+    }
+    let changes = row.iter().map(Object::read_change).collect::<Result<Vec<_>, _>>()?;
+    let device = match changes.iter().all(|(_, _, kind, _)| *kind == Kind::Delete) {
+        true => path::canonical_wild_device(written).map(Cow::Owned),
+        false => path::canonical_device(written),
+    };
+    let mut shared = Vec::new();
+    put_raw(&mut shared, "key", first.key)?;
+    let changes = changes.iter().map(|(measurement, value, kind, details)| Change {
+        measurement,
+        value: value.borrowed(),
+        kind: *kind,
+        details,
+    });
+    out.batches().push_changes(&device.map_err(bad_device)?, timestamp, &shared, changes);
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! A server's host and port.
+
+use std::fmt;
+
+use serde::Deserialize;
+use url::Url;
+
+use super::is_loopback;
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Address<const DEFAULT_PORT: u16>(Url);
+
+impl<const DEFAULT_PORT: u16> TryFrom<String> for Address<DEFAULT_PORT> {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let is_bare = |url: &Url| url.has_host() && !text.contains(['@', '/', '?', '#', ',']);
+        let url = Url::parse(&format!("tcp://{}", text.trim().to_lowercase())).ok().filter(is_bare);
+        url.map(Self)
+            .ok_or_else(|| format!("expected a host and a port, such as \"127.0.0.1:{DEFAULT_PORT}\""))
+    }
+}
+
+impl<const DEFAULT_PORT: u16> Address<DEFAULT_PORT> {
+    pub fn list(all: &[Self]) -> String {
+        Vec::from_iter(all.iter().map(Self::to_string)).join(",")
+    }
+
+    /// As far as the names tell.
+    pub fn is_same_server(&self, other: &Self) -> bool {
+        let is_same_host = self.0.host() == other.0.host()
+            || [self, other].iter().all(|one| one.0.host_str().is_some_and(is_loopback));
+        is_same_host && self.port() == other.port()
+    }
+
+    fn port(&self) -> u16 {
+        self.0.port().unwrap_or(DEFAULT_PORT)
+    }
+}
+
+impl<const DEFAULT_PORT: u16> fmt::Display for Address<DEFAULT_PORT> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.0.host_str().unwrap_or_default(), self.port())
+    }
+}

@@ -1,0 +1,242 @@
+//! How to reach a Kafka cluster, for sources and sinks alike.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::producer::{BaseProducer, DeliveryResult, Producer, ProducerContext};
+use rdkafka::{ClientConfig, ClientContext};
+use serde::Deserialize;
+use tracing::debug;
+
+use super::{Address, TlsSettings, tls};
+use crate::setting::{self, Invalid, Secret, is_secret};
+
+/// For a question to a broker.
+pub const TIMEOUT: Duration = Duration::from_secs(3);
+/// The delivery contract rests on these, or they have a key of ours.
+const FIXED_PROPERTIES: [&str; 14] = [
+    "acks",
+    "request.required.acks",
+    "enable.idempotence",
+    "transactional.id",
+    "delivery.report.only.error",
+    "enable.auto.commit",
+    "auto.commit.enable",
+    "enable.auto.offset.store",
+    "auto.offset.reset",
+    "enable.partition.eof",
+    "bootstrap.servers",
+    "metadata.broker.list",
+    "group.id",
+    "group.instance.id",
+];
+const ALIASES: [[&str; 2]; 4] = [
+    ["sasl.mechanism", "sasl.mechanisms"],
+    ["compression.type", "compression.codec"],
+    ["linger.ms", "queue.buffering.max.ms"],
+    ["message.timeout.ms", "delivery.timeout.ms"],
+];
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+enum Mechanism {
+    #[default]
+    #[serde(rename = "plain")]
+    Plain,
+    #[serde(rename = "scram-sha-256")]
+    ScramSha256,
+    #[serde(rename = "scram-sha-512")]
+    ScramSha512,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+pub struct Cluster {
+    #[serde(deserialize_with = "setting::list")]
+    pub brokers: Vec<Address<9092>>,
+    username: Option<String>,
+    password: Option<Secret>,
+    #[serde(default, deserialize_with = "setting::some_any_case")]
+    sasl_mechanism: Option<Mechanism>,
+    #[serde(default, deserialize_with = "tls::switch")]
+    tls: Option<TlsSettings>,
+    #[serde(default)]
+    properties: BTreeMap<String, Secret>,
+}
+
+impl Cluster {
+    pub const KEYS: [&str; 6] = ["brokers", "username", "password", "sasl_mechanism", "tls", "properties"];
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.brokers.iter().any(|own| other.brokers.iter().any(|broker| own.is_same_server(broker)))
+    }
+
+    /// The user's `properties` override `own`.
+    pub fn config(&self, own: &[(&str, &str)]) -> Result<ClientConfig, Invalid> {
+        if self.brokers.is_empty() {
+            return Err(Invalid::new("brokers", "needs the address of at least one broker"));
+        }
+        let mut config = ClientConfig::new();
+        config.set_log_level(RDKafkaLogLevel::Debug);
+        config.set("bootstrap.servers", Address::list(&self.brokers)).set("client.id", "afterwrite");
+        config.set("reconnect.backoff.max.ms", "2500").set("socket.keepalive.enable", "true");
+        config.set("enable.metrics.push", "false");
+        match (&self.username, &self.password, self.sasl_mechanism) {
+            (Some(username), Some(password), mechanism) => {
+                let name = match mechanism.unwrap_or_default() {
+                    Mechanism::Plain => "PLAIN",
+                    Mechanism::ScramSha256 => "SCRAM-SHA-256",
+                    Mechanism::ScramSha512 => "SCRAM-SHA-512",
+                };
+                config.set("sasl.username", username).set("sasl.password", password.expose());
+                config.set("sasl.mechanism", name);
+            }
+            (None, None, None) => {}
+            _ => return Err(Invalid::new("", "a login needs `username` and `password` together")),
+        }
+        let transport = if self.tls.is_some() { "ssl" } else { "plaintext" };
+        config.set(
+            "security.protocol",
+            format!("{}{transport}", if self.username.is_some() { "sasl_" } else { "" }),
+        );
+        if let Some(tls) = &self.tls {
+            match tls.authorities_pem() {
+                Some(pem) => config.set("ssl.ca.pem", pem),
+                None => config.set("ssl.ca.location", "probe"),
+            };
+            if let Some([certificate, key]) = tls.identity_pem() {
+                config.set("ssl.certificate.pem", certificate).set("ssl.key.pem", key);
+            }
+        }
+        own.iter().for_each(|(name, value)| _ = config.set(*name, *value));
+        for (name, value) in &self.properties {
+            if FIXED_PROPERTIES.contains(&name.trim_start_matches("topic.")) {
+                return Err(Invalid::new(&format!("properties.{name}"), "is set by afterwrite itself"));
+            }
+            // Of two names for one property, either could win.
+            ALIASES.iter().filter(|[_, alias]| alias == name).for_each(|[ours, _]| _ = config.remove(ours));
+            config.set(name, value.expose());
+        }
+        config.create_native_config().map_err(invalid)?;
+        Ok(config)
+    }
+
+    /// Reads the files that it names.
+    pub fn check_files(&self) -> Result<(), Invalid> {
+        self.tls.iter().try_for_each(|tls| tls.connector().map(drop))
+    }
+
+    /// Returns those of the topics that are missing. It creates none.
+    pub async fn probe(&self, topics: &[String]) -> Result<Vec<String>, String> {
+        let config =
+            self.config(&[("allow.auto.create.topics", "false")]).map_err(|invalid| invalid.to_string())?;
+        let topics = topics.to_vec();
+        let ask = move || {
+            let client: BaseProducer<Reporter> =
+                config.create_with_context(Reporter::default()).map_err(|cause| invalid(cause).problem)?;
+            let missing = topics.into_iter().map(|topic| match partition_count(client.client(), &topic) {
+                Ok(count) => Ok(count.is_none().then_some(topic)),
+                Err(cause) => {
+                    client.poll(Duration::from_millis(50));
+                    Err(client.context().explain(&cause))
+                }
+            });
+            missing.filter_map(Result::transpose).collect()
+        };
+        tokio::task::spawn_blocking(ask).await.map_err(|cause| cause.to_string())?
+    }
+}
+
+/// The library's message can quote a value.
+pub fn invalid(error: KafkaError) -> Invalid {
+    match error {
+        KafkaError::ClientConfig(_, problem, name, value) => {
+            let is_hidden =
+                !value.is_empty() && (is_secret(&name) || name.contains("key") || name.starts_with("sasl."));
+            Invalid::new(
+                &format!("properties.{name}"),
+                if is_hidden { problem.replace(&value, "******") } else { problem },
+            )
+        }
+        other => Invalid::new("properties", other),
+    }
+}
+
+pub fn check_topic(key: &str, topic: &str) -> Result<(), Invalid> {
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+    if !(1..=249).contains(&topic.len()) || !topic.chars().all(is_legal) || matches!(topic, "." | "..") {
+        return Err(Invalid::new(
+            key,
+            format!("{topic:?} is not a topic: it has up to 249 letters, digits, . _ and -"),
+        ));
+    }
+    Ok(())
+}
+
+/// `None` if there is no such topic. It blocks.
+pub fn partition_count<C: ClientContext>(
+    client: &rdkafka::client::Client<C>,
+    topic: &str,
+) -> Result<Option<u32>, KafkaError> {
+    let metadata = client.fetch_metadata(Some(topic), TIMEOUT)?;
+    match metadata.topics().first().map(|topic| (topic.error().map(Code::from), topic.partitions().len())) {
+        None | Some((Some(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable), _)) => Ok(None),
+        Some((Some(code), _)) => Err(KafkaError::MetadataFetch(code)),
+        Some((None, count)) => Ok(Some(count as u32)),
+    }
+}
+
+/// Closing a client can block without end, so it gets a thread that need not be waited for.
+pub fn close_within(wait: Duration, close: impl FnOnce() + Send + 'static) {
+    let (done, closed) = mpsc::channel::<()>();
+    let _closed_here_instead = std::thread::Builder::new().spawn(move || {
+        close();
+        drop(done);
+    });
+    let _out_of_time = closed.recv_timeout(wait);
+}
+
+/// Keeps what the library says went wrong, which tells more than the error that a call ends with.
+#[derive(Debug, Default)]
+pub struct Reporter {
+    last: Mutex<Option<(Code, String)>>,
+}
+
+impl Reporter {
+    pub fn has_trouble(&self) -> bool {
+        self.last.lock().is_some()
+    }
+
+    pub fn is_login_refused(&self) -> bool {
+        matches!(*self.last.lock(), Some((Code::Authentication | Code::SSL, _)))
+    }
+
+    pub fn explain(&self, error: &KafkaError) -> String {
+        self.last.lock().as_ref().map_or_else(|| error.to_string(), |(_, reason)| reason.clone())
+    }
+
+    pub fn clear(&self) {
+        self.last.lock().take();
+    }
+}
+
+impl ClientContext for Reporter {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
+        debug!(facility, text, "librdkafka says");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        let (code, mut last) = (error.rdkafka_error_code().unwrap_or(Code::Unknown), self.last.lock());
+        if code != Code::AllBrokersDown || last.is_none() {
+            *last = Some((code, reason.into()));
+        }
+    }
+}
+
+impl ProducerContext for Reporter {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, _: &DeliveryResult<'_>, (): ()) {}
+}

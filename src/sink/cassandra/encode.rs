@@ -1,0 +1,189 @@
+//! A JSON value as the bytes of a CQL type. It reads what the `cassandra` source writes.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use num_bigint::BigInt;
+use scylla::frame::response::result::{CollectionType, ColumnType, NativeType};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use crate::model::{DataType, Members, Text, Value};
+
+/// Reading a number takes more than linear time.
+const MAX_DIGITS: usize = 10_000;
+
+/// `None` is a null. The error never quotes the value.
+pub(super) fn encode(json: &str, wanted: &ColumnType<'_>) -> Result<Option<Vec<u8>>, String> {
+    if json == "null" {
+        return Ok(None);
+    }
+    let mut out = Vec::new();
+    match wanted {
+        ColumnType::Native(native) => {
+            let text = read::<Text<'_>>(json, "").map_or(Cow::Borrowed(json), |text| text.0);
+            out = scalar(text, native)
+                .ok_or_else(|| format!("it does not fit the type {native:?}").to_lowercase())?;
+        }
+        ColumnType::Collection {
+            typ: CollectionType::List(element) | CollectionType::Set(element), ..
+        } => {
+            let items = read::<Vec<&RawValue>>(json, "an array")?;
+            out.extend((items.len() as u32).to_be_bytes());
+            items.iter().try_for_each(|item| put_part(&mut out, item.get(), element))?;
+        }
+        ColumnType::Collection { typ: CollectionType::Map(key, element), .. } => {
+            let Members(members) = read(json, "an object")?;
+            out.extend((members.len() as u32).to_be_bytes());
+            for (name, member) in members {
+                let is_scalar = matches!(**key, ColumnType::Native(_));
+                put_part(
+                    &mut out,
+                    &if is_scalar { serde_json::Value::from(name).to_string().into() } else { name },
+                    key,
+                )?;
+                put_part(&mut out, member.get(), element)?;
+            }
+        }
+        ColumnType::Tuple(fields) => {
+            let items = array(json, fields.len())?;
+            items.iter().zip(fields).try_for_each(|(item, field)| put_part(&mut out, item.get(), field))?;
+        }
+        ColumnType::UserDefinedType { definition, .. } => {
+            let (members, fields) = (read::<Members<'_>>(json, "an object")?, &definition.field_types);
+            if members.0.iter().any(|(name, _)| fields.iter().all(|(field, _)| field != name)) {
+                return Err(format!("it has a field that the type {} lacks", definition.name));
+            }
+            for (name, field) in fields {
+                put_part(&mut out, members.get(name).map_or("null", RawValue::get), field)?;
+            }
+        }
+        ColumnType::Vector { typ, dimensions } => {
+            for item in array(json, usize::from(*dimensions))? {
+                let bytes = encode(item.get(), typ)?.ok_or("a vector has no nulls")?;
+                if typ.type_size_for_vector().is_none() {
+                    put_uvint(&mut out, bytes.len() as u64);
+                }
+                out.extend(bytes);
+            }
+        }
+        _ => return Err("its type is not supported".into()),
+    }
+    Ok(Some(out))
+}
+
+fn read<'a, T: Deserialize<'a>>(json: &'a str, expected: &str) -> Result<T, String> {
+    serde_json::from_str(json).map_err(|_| format!("expected {expected}"))
+}
+
+fn array(json: &str, len: usize) -> Result<Vec<&RawValue>, String> {
+    let items = read::<Vec<_>>(json, "an array")?;
+    (items.len() == len).then_some(items).ok_or_else(|| format!("expected {len} elements"))
+}
+
+fn put_part(out: &mut Vec<u8>, json: &str, wanted: &ColumnType<'_>) -> Result<(), String> {
+    let bytes = encode(json, wanted)?;
+    out.extend(bytes.as_ref().map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
+    out.extend(bytes.unwrap_or_default());
+    Ok(())
+}
+
+/// The leading ones of the first byte count the bytes that follow.
+fn put_uvint(out: &mut Vec<u8>, number: u64) {
+    let more = (number.checked_ilog2().unwrap_or(0) / 7).min(8) as usize;
+    let marked = u128::from(number) | u128::from(!(0xffu16 >> more) as u8) << (8 * more);
+    out.extend(marked.to_be_bytes().into_iter().skip(15 - more));
+}
+
+fn scalar(text: Cow<'_, str>, wanted: &NativeType) -> Option<Vec<u8>> {
+    // An average of 20 and 22 is written 21.0.
+    let digits = text.strip_suffix(".0").unwrap_or(&text);
+    let typed = |data_type| {
+        let mut bytes = Vec::new();
+        Value::parse(Cow::Borrowed(&text), data_type).map(|value| value.encode(&mut bytes)).map(|()| bytes)
+    };
+    Some(match wanted {
+        NativeType::Text => text.as_bytes().into(),
+        NativeType::Ascii => text.is_ascii().then(|| text.as_bytes().into())?,
+        NativeType::Boolean => typed(DataType::Boolean)?,
+        NativeType::Float => typed(DataType::Float)?,
+        NativeType::Double => typed(DataType::Double)?,
+        NativeType::Blob => typed(DataType::Blob)?,
+        NativeType::TinyInt => digits.parse::<i8>().ok()?.to_be_bytes().into(),
+        NativeType::SmallInt => digits.parse::<i16>().ok()?.to_be_bytes().into(),
+        NativeType::Int => digits.parse::<i32>().ok()?.to_be_bytes().into(),
+        NativeType::BigInt | NativeType::Counter => digits.parse::<i64>().ok()?.to_be_bytes().into(),
+        NativeType::Varint => varint(digits)?,
+        NativeType::Decimal => {
+            let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((&text, "0"));
+            let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+            let scale = i32::try_from((fraction.len() as i64).checked_sub(exponent.parse().ok()?)?).ok()?;
+            [scale.to_be_bytes().into(), varint(&format!("{whole}{fraction}"))?].concat()
+        }
+        NativeType::Uuid | NativeType::Timeuuid => Uuid::try_parse(&text).ok()?.into(),
+        NativeType::Inet => match text.parse().ok()? {
+            IpAddr::V4(address) => address.octets().into(),
+            IpAddr::V6(address) => address.octets().into(),
+        },
+        NativeType::Timestamp => {
+            let written = || Some(text.parse::<jiff::Timestamp>().ok()?.as_millisecond());
+            digits.parse().ok().or_else(written)?.to_be_bytes().into()
+        }
+        NativeType::Date => {
+            let days = || {
+                Some(
+                    text.parse::<jiff::civil::Date>()
+                        .ok()?
+                        .since(jiff::civil::date(1970, 1, 1))
+                        .ok()?
+                        .get_days(),
+                )
+            };
+            text.parse().ok().or_else(|| (1u32 << 31).checked_add_signed(days()?))?.to_be_bytes().into()
+        }
+        NativeType::Time => {
+            let time = text.parse::<jiff::civil::Time>().ok()?;
+            (time.duration_since(jiff::civil::Time::midnight()).as_nanos() as i64).to_be_bytes().into()
+        }
+        NativeType::Duration => duration(&text.to_ascii_lowercase())?,
+        _ => return None,
+    })
+}
+
+fn varint(digits: &str) -> Option<Vec<u8>> {
+    let is_plain = digits.len() <= MAX_DIGITS && !digits.contains('_');
+    is_plain.then(|| digits.parse::<BigInt>().ok())?.map(|number| number.to_signed_bytes_be())
+}
+
+/// Such as `1y2mo` or `-90s`.
+fn duration(text: &str) -> Option<Vec<u8>> {
+    let (sign, mut rest) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
+    let [mut months, mut days, mut nanos] = [0i64; 3];
+    loop {
+        let (count, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
+        let unit;
+        (unit, rest) = after.split_at(after.find(|c: char| c.is_ascii_digit()).unwrap_or(after.len()));
+        let (sum, factor) = match unit {
+            "y" => (&mut months, 12),
+            "mo" => (&mut months, 1),
+            "w" => (&mut days, 7),
+            "d" => (&mut days, 1),
+            "h" => (&mut nanos, 3_600_000_000_000),
+            "m" => (&mut nanos, 60_000_000_000),
+            "s" => (&mut nanos, 1_000_000_000),
+            "ms" => (&mut nanos, 1_000_000),
+            "us" => (&mut nanos, 1000),
+            "ns" => (&mut nanos, 1),
+            _ => return None,
+        };
+        *sum = sum.checked_add(count.parse::<i64>().ok()?.checked_mul(sign * factor)?)?;
+        if rest.is_empty() {
+            let mut out = Vec::new();
+            [months, days, nanos]
+                .into_iter()
+                .for_each(|part| put_uvint(&mut out, (part << 1 ^ part >> 63) as u64));
+            return Some(out);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Writes to Cassandra by prepared statements: the sink's own for each point, or a script's.
+//!
+//! A message's statements run at once. Each gets a later write time than the one before, which
+//! keeps their order.
+
+mod encode;
+mod markers;
+mod settings;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use foldhash::HashMap;
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use scylla::client::session::Session;
+use scylla::errors::{DbError, ExecutionError, PrepareError, RequestAttemptError, SerializationError};
+use scylla::frame::response::result::ColumnType;
+use scylla::serialize::value::SerializeValue;
+use scylla::serialize::writers::{CellWriter, WrittenCellProof};
+use scylla::statement::prepared::PreparedStatement;
+use serde_json::value::RawValue;
+use tokio::sync::Mutex;
+
+pub use settings::Settings;
+
+use super::{Failure, Message, Sink};
+use crate::model::{Text, clock_at};
+use crate::net::cql::Reach;
+use crate::net::root_cause;
+use crate::setting::Invalid;
+use markers::{Marker, Object};
+
+/// For each message.
+const MAX_IN_FLIGHT: usize = 64;
+/// Past this they are prepared anew, so that a script which writes values into its statements cannot fill memory.
+const MAX_PREPARED: usize = 1000;
+
+pub struct CassandraSink {
+    settings: Settings,
+    link: Mutex<Option<Arc<Link>>>,
+    last_write_time: AtomicI64,
+}
+
+struct Link {
+    session: Session,
+    prepared: Mutex<HashMap<String, PreparedStatement>>,
+}
+
+enum Bound {
+    Bytes(Vec<u8>),
+    Null,
+    Unset,
+}
+
+impl SerializeValue for Bound {
+    fn serialize<'b>(
+        &self,
+        _: &ColumnType<'_>,
+        cell: CellWriter<'b>,
+    ) -> Result<WrittenCellProof<'b>, SerializationError> {
+        match self {
+            Self::Bytes(bytes) => cell.set_value(bytes).map_err(SerializationError::new),
+            Self::Null => Ok(cell.set_null()),
+            Self::Unset => Ok(cell.set_unset()),
+        }
+    }
+}
+
+impl CassandraSink {
+    pub fn new(settings: &Settings) -> Result<Self, Invalid> {
+        settings.nodes.check_files()?;
+        Ok(Self { settings: settings.clone(), link: Mutex::default(), last_write_time: 0.into() })
+    }
+
+    async fn link(&self) -> Result<Arc<Link>, Failure> {
+        let mut slot = self.link.lock().await;
+        if let Some(link) = &*slot {
+            return Ok(link.clone());
+        }
+        let session = self.settings.nodes.connect(Reach::Cluster(self.settings.datacenter.as_deref())).await;
+        let session = session.map_err(|cause| Failure::retry(format!("{cause:#}")))?;
+        Ok(slot.insert(Arc::new(Link { session, prepared: Mutex::default() })).clone())
+    }
+
+    /// A statement that Cassandra does not take is an operator's to fix, such as by creating its table.
+    async fn prepare(&self, link: &Link, text: &str) -> Result<PreparedStatement, Failure> {
+        let mut all = link.prepared.lock().await;
+        if let Some(known) = all.get(text) {
+            return Ok(known.clone());
+        }
+        let mut prepared = link.session.prepare(text).await.map_err(|error| match error {
+            PrepareError::AllAttemptsFailed { first_attempt: RequestAttemptError::DbError(code, said) } => {
+                match (code, self.settings.statement.as_deref() == Some(text)) {
+                    (DbError::SyntaxError, false) => {
+                        Failure::refused("a script's statement is not CQL".into(), &said)
+                    }
+                    (_, _) => Failure::Hold { cause: format!("cannot prepare a statement: {said:.300}") },
+                }
+            }
+            other => Failure::retry(root_cause(&other)),
+        })?;
+        prepared.set_consistency(self.settings.consistency.into());
+        prepared.set_request_timeout(Some(self.settings.timeout.0));
+        if all.len() == MAX_PREPARED {
+            all.clear();
+        }
+        Ok(all.entry(text.into()).or_insert(prepared).clone())
+    }
+
+    async fn own_statement(&self, link: &Link) -> Result<(PreparedStatement, Vec<Marker>), Failure> {
+        let hold = |cause| Failure::Hold { cause };
+        let text =
+            self.settings.statement.as_ref().ok_or_else(|| hold("points need a `statement`".into()))?;
+        let prepared = self.prepare(link, text).await?;
+        let markers = prepared
+            .get_variable_col_specs()
+            .iter()
+            .map(|spec| Marker::named(spec.name()))
+            .collect::<Result<_, _>>();
+        Ok((prepared, markers.map_err(hold)?))
+    }
+
+    async fn bind_all(
+        &self,
+        link: &Link,
+        message: &Message,
+    ) -> Result<Vec<(PreparedStatement, Vec<Bound>)>, Failure> {
+        let (mut own, mut bound) = (None, Vec::with_capacity(message.points()));
+        let unreadable =
+            |cause: serde_json::Error| Failure::refused("a point cannot be read".into(), &cause.to_string());
+        for object in message.objects() {
+            let object: Object<'_> = serde_json::from_slice(object).map_err(unreadable)?;
+            if object.op == "execute" {
+                let (Text(text), values): (_, Vec<&RawValue>) =
+                    serde_json::from_str(object.value.get()).map_err(unreadable)?;
+                let prepared = self.prepare(link, &text).await?;
+                let markers = prepared.get_variable_col_specs().len();
+                if values.len() != markers {
+                    return Err(Failure::refused(
+                        format!("a statement has {markers} markers, but {} values", values.len()),
+                        "",
+                    ));
+                }
+                bound.push(bind(prepared, |number, _| {
+                    Ok(values.get(number).map(|value| value.get().into()))
+                })?);
+                continue;
+            }
+            let (prepared, markers) = match &own {
+                Some(known) => known,
+                None => own.insert(self.own_statement(link).await?),
+            };
+            bound.push(bind(prepared.clone(), |number, wanted| {
+                markers.get(number).map_or(Ok(None), |marker| marker.of(&object, wanted))
+            })?);
+        }
+        Ok(bound)
+    }
+
+    async fn write(&self, link: &Link, message: &Message) -> Result<(), Failure> {
+        let bound = self.bind_all(link, message).await?;
+        self.last_write_time.fetch_max(clock_at(SystemTime::now()), Relaxed);
+        let first_time = self.last_write_time.fetch_add(bound.len() as i64, Relaxed);
+        let run = async |(time, (mut statement, values)): (i64, (PreparedStatement, Vec<Bound>))| {
+            statement.set_timestamp(Some(time));
+            link.session.execute_unpaged(&statement, values).await.map(drop)
+        };
+        let writes: Vec<_> = (first_time..).zip(bound).map(run).collect();
+        let mut outcomes = futures_util::stream::iter(writes).buffer_unordered(MAX_IN_FLIGHT);
+        while let Some(outcome) = outcomes.next().await {
+            outcome.map_err(failure)?;
+        }
+        Ok(())
+    }
+}
+
+/// `value` gives a marker's JSON by its number and type.
+fn bind<'a>(
+    prepared: PreparedStatement,
+    value: impl Fn(usize, &ColumnType<'_>) -> Result<Option<Cow<'a, str>>, String>,
+) -> Result<(PreparedStatement, Vec<Bound>), Failure> {
+    let values = prepared.get_variable_col_specs().iter().enumerate().map(|(number, spec)| {
+        let bound = value(number, spec.typ()).and_then(|json| match json {
+            Some(json) => Ok(encode::encode(&json, spec.typ())?.map_or(Bound::Null, Bound::Bytes)),
+            None => Ok(Bound::Unset),
+        });
+        bound.map_err(|problem| Failure::refused(format!("the value for {}: {problem}", spec.name()), ""))
+    });
+    let values = values.collect::<Result<_, _>>()?;
+    Ok((prepared, values))
+}
+
+fn failure(error: ExecutionError) -> Failure {
+    match error {
+        ExecutionError::LastAttemptError(RequestAttemptError::DbError(code, said)) => match code {
+            DbError::Invalid => Failure::refused("Cassandra refuses a statement as invalid".into(), &said),
+            DbError::Unauthorized | DbError::AuthenticationError => {
+                Failure::Hold { cause: format!("{said:.300}") }
+            }
+            DbError::ServerError | DbError::FunctionFailure { .. } => {
+                Failure::refused("Cassandra failed on a statement".into(), &said).unsure()
+            }
+            other => Failure::retry(other),
+        },
+        ExecutionError::BadQuery(cause) => {
+            Failure::refused("a statement cannot be sent".into(), &cause.to_string())
+        }
+        other => Failure::retry(root_cause(&other)),
+    }
+}
+
+impl Sink for CassandraSink {
+    fn send<'a>(&'a self, message: &'a Message) -> BoxFuture<'a, Result<(), Failure>> {
+        Box::pin(async {
+            let link = self.link().await?;
+            let outcome = self.write(&link, message).await;
+            if outcome.as_ref().is_err_and(Failure::is_about_the_message) {
+                // The table may have changed, or be gone: preparing again tells.
+                link.prepared.lock().await.clear();
+                let _again = self.bind_all(&link, message).await?;
+            } else if outcome.is_err()
+                && link.session.get_cluster_state().get_nodes_info().iter().all(|node| !node.is_connected())
+            {
+                // A new session finds a node that has come back at once, and at another address too.
+                self.link.lock().await.take_if(|known| Arc::ptr_eq(known, &link));
+            }
+            outcome
+        })
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
+        let reach = async {
+            let link = self.link().await?;
+            if self.settings.statement.is_some() { self.own_statement(&link).await.map(drop) } else { Ok(()) }
+        };
+        Box::pin(async { reach.await.map_err(|failure: Failure| failure.in_full()) })
+    }
+}

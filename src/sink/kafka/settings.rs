@@ -1,0 +1,49 @@
+//! The `kafka` sink's settings.
+
+use rdkafka::ClientConfig;
+use serde::Deserialize;
+
+use crate::net::kafka::{Cluster, check_topic};
+use crate::setting::{self, Invalid, Period, Size};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Compression {
+    None,
+    Gzip,
+    Snappy,
+    #[default]
+    Lz4,
+    Zstd,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    #[serde(skip)]
+    pub cluster: Cluster,
+    pub topic: String,
+    #[serde(default, deserialize_with = "setting::any_case")]
+    compression: Compression,
+    #[serde(default = "Period::seconds::<30>")]
+    timeout: Period,
+    #[serde(default = "Size::bytes::<1_000_000>")]
+    pub(super) max_message_size: Size,
+}
+
+impl Settings {
+    pub fn client_config(&self) -> Result<ClientConfig, Invalid> {
+        check_topic("topic", &self.topic)?;
+        let timeout = self.timeout.positive("timeout")?.as_millis().clamp(100, i32::MAX as u128);
+        let max_len = self.max_message_size.within("max_message_size", 16 << 10, 256 << 20)?;
+        self.cluster.config(&[
+            ("enable.idempotence", "true"),
+            ("partitioner", "murmur2_random"),
+            ("compression.type", &format!("{:?}", self.compression).to_lowercase()),
+            ("message.timeout.ms", &timeout.to_string()),
+            ("message.max.bytes", &max_len.to_string()),
+            // The trigger's `linger` has gathered the points already.
+            ("linger.ms", "0"),
+        ])
+    }
+}

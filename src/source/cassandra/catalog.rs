@@ -1,0 +1,228 @@
+//! Keeps the schema as fresh as the entries that are being read, by asking the node over CQL.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use futures_util::TryStreamExt;
+use scylla::client::session::Session;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use super::log::{Description, Role, Schema, Table};
+use super::{Settings, folder};
+use crate::net::{cql, root_cause};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const SHIPPED_SYNC_PERIOD: Duration = Duration::from_secs(10);
+/// A dropped table is forgotten once the log is read this far past the time that we missed it.
+const KEPT_AFTER_DROP: Duration = Duration::from_secs(600);
+
+pub struct Catalog {
+    pub schema: Schema,
+    /// How long a write can take to show in the index.
+    pub delay: Duration,
+    /// The tables to store anew or, with `None`, to forget.
+    pub unsaved: BTreeMap<Uuid, Option<Table>>,
+    settings: Settings,
+    session: Option<Session>,
+    version: Option<String>,
+    last_check: Option<(Instant, Result<(), String>)>,
+    dropped: BTreeMap<Uuid, SystemTime>,
+    warned: BTreeSet<String>,
+    runtime: Handle,
+    stop: CancellationToken,
+}
+
+#[derive(Deserialize)]
+struct NodeSetting {
+    name: String,
+    value: Option<String>,
+}
+
+async fn rows<T: DeserializeOwned>(session: &Session, columns: &str, table: &str) -> anyhow::Result<Vec<T>> {
+    let pager = session.query_iter(format!("SELECT JSON {columns} FROM {table}"), ()).await?;
+    let texts: Vec<(String,)> = pager.rows_stream()?.try_collect().await?;
+    texts
+        .iter()
+        .map(|(json,)| serde_json::from_str(json).with_context(|| format!("cannot read {table}")))
+        .collect()
+}
+
+async fn describe(session: &Session) -> anyhow::Result<Description> {
+    let column = "keyspace_name, table_name, column_name, type";
+    Ok(Description {
+        tables: rows(session, "keyspace_name, table_name, id, cdc", "system_schema.tables").await?,
+        views: rows(session, "keyspace_name, view_name, id", "system_schema.views").await?,
+        columns: rows(
+            session,
+            &format!("{column}, kind, position, clustering_order"),
+            "system_schema.columns",
+        )
+        .await?,
+        // After the columns, so that one which is dropped meanwhile is in either.
+        dropped_columns: rows(session, column, "system_schema.dropped_columns").await?,
+        types: rows(session, "keyspace_name, type_name, field_names, field_types", "system_schema.types")
+            .await?,
+    })
+}
+
+/// Empty if the login may not read them.
+async fn node_settings(session: &Session) -> BTreeMap<String, String> {
+    let all: Vec<NodeSetting> =
+        rows(session, "name, value", "system_views.settings").await.unwrap_or_default();
+    all.into_iter().filter_map(|setting| Some((setting.name, setting.value?))).collect()
+}
+
+fn sync_period(settings: &BTreeMap<String, String>) -> Duration {
+    if settings.get("commitlog_sync").is_some_and(|mode| mode != "periodic") {
+        return Duration::ZERO;
+    }
+    let stated =
+        settings.get("commitlog_sync_period").and_then(|period| humantime::parse_duration(period).ok());
+    let in_millis = || settings.get("commitlog_sync_period_in_ms")?.parse().ok().map(Duration::from_millis);
+    stated.or_else(in_millis).unwrap_or(SHIPPED_SYNC_PERIOD)
+}
+
+fn is_off(settings: &BTreeMap<String, String>, name: &str) -> bool {
+    settings.get(name).is_some_and(|value| value == "false")
+}
+
+/// For `check --connect`.
+pub async fn probe(settings: &Settings) -> Result<(), String> {
+    let reach = async {
+        folder::list(&settings.dir).with_context(|| format!("cannot read {}", settings.dir.display()))?;
+        if settings.release {
+            let access = rustix::fs::access(&*settings.dir, rustix::fs::Access::WRITE_OK);
+            access.with_context(|| {
+                format!("cannot delete in {}, which would fill up", settings.dir.display())
+            })?;
+        }
+        let session = settings.nodes.connect(cql::Reach::Listed).await?;
+        ensure!(
+            !is_off(&node_settings(&session).await, "cdc_enabled"),
+            "cdc_enabled is false in cassandra.yaml"
+        );
+        match describe(&session).await?.schema(&settings.time_columns).1.first() {
+            Some(problem) => bail!("{problem}"),
+            None => Ok(()),
+        }
+    };
+    reach.await.map_err(|cause| format!("{cause:#}"))
+}
+
+impl Catalog {
+    /// `saved` are the tables of earlier runs.
+    pub fn new(settings: &Settings, saved: Schema, stop: CancellationToken) -> Self {
+        let (unsaved, session, version, last_check, dropped, warned) = Default::default();
+        let (settings, runtime) = (settings.clone(), Handle::current());
+        Self {
+            schema: saved,
+            delay: SHIPPED_SYNC_PERIOD,
+            unsaved,
+            settings,
+            session,
+            version,
+            last_check,
+            dropped,
+            warned,
+            runtime,
+            stop,
+        }
+    }
+
+    /// Whether the node answers, as of a moment ago.
+    pub fn watch(&mut self) -> Result<(), String> {
+        match &self.last_check {
+            Some((time, outcome)) if time.elapsed() < CHECK_INTERVAL => outcome.clone(),
+            _ => self.refresh(false),
+        }
+    }
+
+    /// Unless `is_forced`, it trusts the node's own word that nothing has changed.
+    pub fn refresh(&mut self, is_forced: bool) -> Result<(), String> {
+        let (runtime, stop) = (self.runtime.clone(), self.stop.clone());
+        let outcome = runtime.block_on(stop.run_until_cancelled(self.fetch(is_forced)));
+        let outcome = outcome
+            .unwrap_or_else(|| bail!("stopped"))
+            .map_err(|cause| format!("cannot read the schema: {}", root_cause(&*cause)));
+        self.last_check = Some((Instant::now(), outcome.clone()));
+        outcome
+    }
+
+    /// After a failure the session is gone, so the next try does not wait for the driver's own back-off.
+    async fn fetch(&mut self, is_forced: bool) -> anyhow::Result<()> {
+        let session = match self.session.take() {
+            Some(session) => session,
+            None => self.connect().await?,
+        };
+        let version =
+            rows::<serde_json::Value>(&session, "schema_version", "system.local WHERE key = 'local'").await?;
+        let version = version.first().map(ToString::to_string);
+        if is_forced || version != self.version {
+            let (schema, problems) = describe(&session).await?.schema(&self.settings.time_columns);
+            problems.into_iter().for_each(|problem| self.warn_once(problem + "; the write time is taken"));
+            self.adopt(schema);
+        }
+        (self.session, self.version) = (Some(session), version);
+        Ok(())
+    }
+
+    async fn connect(&mut self) -> anyhow::Result<Session> {
+        let session = self.settings.nodes.connect(cql::Reach::Listed).await?;
+        let settings = node_settings(&session).await;
+        self.delay = sync_period(&settings);
+        if is_off(&settings, "cdc_enabled") {
+            self.warn_once("cdc_enabled is false in cassandra.yaml, so nothing will come".into());
+        } else if is_off(&settings, "cdc_block_writes") {
+            self.warn_once(
+                "with cdc_block_writes false, Cassandra deletes unread segments once cdc_raw is full".into(),
+            );
+        }
+        if self.delay > Duration::from_secs(1) && !settings.is_empty() {
+            let period = humantime::format_duration(self.delay);
+            self.warn_once(format!("commitlog_sync_period is {period}, so a write can take that long to come; 100ms is a good value"));
+        }
+        Ok(session)
+    }
+
+    fn warn_once(&mut self, advice: String) {
+        if self.warned.insert(advice.clone()) {
+            warn!("{advice}");
+        }
+    }
+
+    fn adopt(&mut self, newer: Schema) {
+        for id in self.schema.keys().filter(|id| !newer.contains_key(*id)) {
+            self.dropped.entry(*id).or_insert_with(SystemTime::now);
+        }
+        let is_saved = |table: &Table| matches!(table.role, Role::Forwarded | Role::Walked);
+        for (id, table) in newer {
+            let former = self.schema.get(&id);
+            if former != Some(&table) && (is_saved(&table) || former.is_some_and(is_saved)) {
+                self.unsaved.insert(id, Some(table.clone()).filter(is_saved));
+            }
+            if table.role == Role::Forwarded
+                && (self.version.is_none() || former.is_none_or(|former| former.role != table.role))
+            {
+                info!(path = table.path, "following a table");
+            }
+            self.dropped.remove(&id);
+            self.schema.insert(id, table);
+        }
+        if self.schema.values().all(|table| table.role != Role::Forwarded) {
+            self.warn_once("no table has cdc = true so far".into());
+        }
+    }
+
+    pub fn forget_dropped(&mut self, read_until: SystemTime) {
+        for (id, _) in self.dropped.extract_if(.., |_, missed| *missed + KEPT_AFTER_DROP < read_until) {
+            self.schema.remove(&id);
+            self.unsaved.insert(id, None);
+        }
+    }
+}

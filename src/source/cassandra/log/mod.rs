@@ -1,0 +1,53 @@
+//! Decodes the commit log of Cassandra 4 and 5.0. Pure: bytes in, batches out.
+//!
+//! `segment` finds the entries, `mutation` walks one with the help of the `schema`, and `rows` turns what
+//! it finds into changes, with the `types` and their `values`.
+
+mod mutation;
+mod rows;
+mod schema;
+pub mod segment;
+#[cfg(test)]
+mod tests;
+mod types;
+mod values;
+
+pub use mutation::first_table;
+pub use rows::Decoder;
+pub use schema::{ColumnName, Description, Role, Schema, Table};
+
+use uuid::Uuid;
+
+use crate::model::{Reader, Short};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("no table has the id {0}")]
+    UnknownTable(Uuid),
+    /// It is damaged, or the schema is older than it. This never quotes a value.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<Short> for Fault {
+    fn from(_: Short) -> Self {
+        invalid("it ends too early")
+    }
+}
+
+fn invalid(problem: impl Into<String>) -> Fault {
+    Fault::Invalid(problem.into())
+}
+
+/// The leading ones of the first byte count the bytes that follow.
+fn uvint(reader: &mut Reader<'_>) -> Result<u64, Short> {
+    let first = reader.u8()?;
+    let more = first.leading_ones();
+    let start = u64::from(first) & (0xff >> more);
+    Ok(reader.take(more as usize)?.iter().fold(start, |number, byte| number << 8 | u64::from(*byte)))
+}
+
+fn vbytes<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8], Short> {
+    let len = uvint(reader)?;
+    reader.take(len.try_into().map_err(|_| Short)?)
+}

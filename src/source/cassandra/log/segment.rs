@@ -1,0 +1,148 @@
+//! A segment is a header and then sections. A section is a marker and then entries, perhaps compressed.
+
+use std::io::Read;
+
+use serde::Deserialize;
+
+use crate::model::{Reader, Short};
+
+pub const MARKER_LEN: usize = 8;
+pub const MAX_HEADER_LEN: usize = 18 + u16::MAX as usize;
+/// A section is no longer than its segment, which has 32 MiB by default.
+pub const MAX_SECTION_LEN: usize = 1 << 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Compression {
+    Lz4,
+    Snappy,
+    Deflate,
+    Zstd,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Header {
+    pub len: u64,
+    pub compression: Option<Compression>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum BadHeader {
+    NotWritten,
+    Damaged,
+    /// It is sound, so the file must be kept.
+    Unsupported(String),
+}
+
+impl From<Short> for BadHeader {
+    fn from(_: Short) -> Self {
+        Self::Damaged
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Parameters {
+    compression_class: Option<String>,
+    enc_cipher: Option<String>,
+}
+
+fn checksum(parts: &[&[u8]]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    parts.iter().for_each(|part| hasher.update(part));
+    hasher.finalize()
+}
+
+/// Checksums take the low half first.
+fn id_bytes(id: u64) -> [u8; 8] {
+    id.rotate_left(32).to_be_bytes()
+}
+
+pub fn header(bytes: &[u8], id: u64) -> Result<Header, BadHeader> {
+    if bytes.iter().all(|byte| *byte == 0) {
+        return Err(BadHeader::NotWritten);
+    }
+    let mut reader = Reader::new(bytes);
+    let (version, own_id, len) = (reader.u32()?, reader.u64()?, u32::from(reader.i16()? as u16));
+    let json = reader.take(len as usize)?;
+    if own_id != id
+        || reader.u32()? != checksum(&[&version.to_be_bytes(), &id_bytes(id), &len.to_be_bytes(), json])
+    {
+        return Err(BadHeader::Damaged);
+    } else if !(7..=8).contains(&version) {
+        return Err(BadHeader::Unsupported(format!(
+            "it has version {version}; Cassandra 4 and 5.0 write 7 and 8"
+        )));
+    }
+    let parameters: Parameters = serde_json::from_slice(json).map_err(|_| BadHeader::Damaged)?;
+    let compression = match parameters.compression_class.as_deref().and_then(|class| class.rsplit('.').next())
+    {
+        _ if parameters.enc_cipher.is_some() => return Err(BadHeader::Unsupported("it is encrypted".into())),
+        None => None,
+        Some("LZ4Compressor") => Some(Compression::Lz4),
+        Some("SnappyCompressor") => Some(Compression::Snappy),
+        Some("DeflateCompressor") => Some(Compression::Deflate),
+        Some("ZstdCompressor") => Some(Compression::Zstd),
+        Some(other) => return Err(BadHeader::Unsupported(format!("it is compressed by {other}"))),
+    };
+    Ok(Header { len: 18 + u64::from(len), compression })
+}
+
+/// Where the section ends whose marker this is, if it is a sound one for this offset.
+pub fn section_end(marker: [u8; MARKER_LEN], id: u64, offset: u64) -> Option<u64> {
+    let marker = u64::from_be_bytes(marker);
+    let (end, stated) = (marker >> 32, marker as u32);
+    (end >= offset + MARKER_LEN as u64
+        && stated == checksum(&[&id_bytes(id), &(offset as u32).to_be_bytes()]))
+    .then_some(end)
+}
+
+impl Compression {
+    /// Takes all that follows a marker.
+    pub fn inflate(self, section: &[u8]) -> Option<Vec<u8>> {
+        let mut reader = Reader::new(section);
+        let len = reader.u32().ok().map(|len| len as usize).filter(|len| *len <= MAX_SECTION_LEN)?;
+        let (block, mut plain) = (reader.rest(), Vec::new());
+        // Neither expands a byte to more, so a damaged length allocates little.
+        let is_plausible = len / 256 <= block.len();
+        match self {
+            _ if len == 0 => {}
+            Self::Lz4 if is_plausible => plain = lz4_flex::block::decompress(block.get(4..)?, len).ok()?,
+            Self::Snappy if is_plausible && snap::raw::decompress_len(block).ok()? == len => {
+                plain = snap::raw::Decoder::new().decompress_vec(block).ok()?;
+            }
+            Self::Deflate => {
+                _ = flate2::read::ZlibDecoder::new(block).take(len as u64).read_to_end(&mut plain).ok()?
+            }
+            Self::Zstd => {
+                _ = zstd::Decoder::with_buffer(block).ok()?.take(len as u64).read_to_end(&mut plain).ok()?
+            }
+            Self::Lz4 | Self::Snappy => return None,
+        }
+        (plain.len() == len).then_some(plain)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Damaged;
+
+/// The next entry's mutation. Where its size is damaged, the rest of the section is lost with it.
+pub fn entry<'a>(section: &mut Reader<'a>) -> Option<Result<&'a [u8], Damaged>> {
+    if section.rest().iter().take(MARKER_LEN).all(|byte| *byte == 0) {
+        return None;
+    }
+    let mut framed = || {
+        let size = section.array::<4>()?;
+        if section.u32()? != crc32fast::hash(&size) {
+            return Err(Short);
+        }
+        let mutation = section.take(u32::from_be_bytes(size) as usize)?;
+        Ok((section.u32()? == checksum(&[&size, mutation])).then_some(mutation))
+    };
+    Some(match framed() {
+        Ok(mutation) => mutation.ok_or(Damaged),
+        Err(Short) => {
+            *section = Reader::new(&[]);
+            Err(Damaged)
+        }
+    })
+}

@@ -1,0 +1,125 @@
+//! Reads a segment's sections, as far as its extent allows.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use anyhow::bail;
+use serde::{Deserialize, Serialize};
+
+use super::folder::Extent;
+use super::log::segment::{self, BadHeader, Compression, MARKER_LEN, MAX_HEADER_LEN, MAX_SECTION_LEN};
+
+const SEARCH_LEN: usize = 1 << 20;
+
+/// Stored as JSON in the journal's marks.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// Of the next section's marker in the file, or 0 ahead of the header.
+    pub marker: u64,
+    /// The same as the index counts.
+    pub logical: u64,
+    /// The bytes of that section's entries that are in the journal.
+    pub done: usize,
+}
+
+#[derive(Debug)]
+pub enum Next {
+    Section {
+        entries: Vec<u8>,
+        after: Position,
+    },
+    Damage {
+        cause: &'static str,
+        after: Option<Position>,
+    },
+    /// For now or, in a final segment, for good.
+    Nothing,
+}
+
+pub struct SegmentFile {
+    file: File,
+    id: u64,
+    extent: Extent,
+    len: u64,
+    /// Known once the header is read.
+    compression: Option<Option<Compression>>,
+}
+
+impl SegmentFile {
+    pub fn new(file: File, id: u64, extent: Extent) -> io::Result<Self> {
+        Ok(Self { len: file.metadata()?.len(), file, id, extent, compression: None })
+    }
+
+    fn read(&self, offset: u64, max_len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len.saturating_sub(offset).min(max_len as u64) as usize];
+        self.file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+    }
+
+    /// Damage in a segment that is not final is an error, since what follows it may still be written.
+    pub fn next(&mut self, mut at: Position) -> anyhow::Result<Next> {
+        let is_final = self.extent == Extent::Final;
+        if self.compression.is_none() || at.marker == 0 {
+            let header = match segment::header(&self.read(0, MAX_HEADER_LEN)?, self.id) {
+                Ok(header) => header,
+                Err(BadHeader::Unsupported(why)) => bail!("{why}"),
+                Err(BadHeader::NotWritten) if is_final => return Ok(Next::Nothing),
+                Err(_) if is_final => {
+                    return Ok(Next::Damage { cause: "its header is damaged", after: None });
+                }
+                Err(_) => bail!("its header is damaged"),
+            };
+            self.compression = Some(header.compression);
+            if at.marker == 0 {
+                at = Position { marker: header.len, logical: header.len, done: 0 };
+            }
+        }
+        let marker = self.read(at.marker, MARKER_LEN)?;
+        let limit = if let Extent::UpTo(limit) = self.extent { limit } else { u64::MAX };
+        if at.logical >= limit || (is_final && marker.iter().all(|byte| *byte == 0)) {
+            return Ok(Next::Nothing);
+        }
+        match self.section(&marker, at)? {
+            Some((_, after)) if after.logical > limit => Ok(Next::Nothing),
+            Some((entries, after)) => Ok(Next::Section { entries, after }),
+            None if is_final => {
+                Ok(Next::Damage { cause: "a section is damaged", after: self.search(at.marker + 1)? })
+            }
+            None => bail!(
+                "a section at offset {} is damaged; the rest is read once Cassandra closes the file",
+                at.marker
+            ),
+        }
+    }
+
+    fn section(&self, marker: &[u8], at: Position) -> io::Result<Option<(Vec<u8>, Position)>> {
+        let start = at.marker + MARKER_LEN as u64;
+        let end = marker.first_chunk().and_then(|marker| segment::section_end(*marker, self.id, at.marker));
+        let Some(end) = end.filter(|end| *end <= self.len && end - start <= MAX_SECTION_LEN as u64) else {
+            return Ok(None);
+        };
+        let stored = self.read(start, (end - start) as usize)?;
+        let entries = match self.compression.flatten() {
+            Some(compression) => compression.inflate(&stored),
+            None => Some(stored),
+        };
+        Ok(entries.map(|entries| {
+            let logical = at.logical + (MARKER_LEN + entries.len()) as u64;
+            (entries, Position { marker: end, logical, done: 0 })
+        }))
+    }
+
+    /// The first sound marker from this offset on.
+    fn search(&self, from: u64) -> io::Result<Option<Position>> {
+        for start in (from..self.len).step_by(SEARCH_LEN) {
+            let bytes = self.read(start, SEARCH_LEN + MARKER_LEN - 1)?;
+            let mut markers = (start..).zip(bytes.array_windows());
+            if let Some((marker, _)) =
+                markers.find(|(offset, marker)| segment::section_end(**marker, self.id, *offset).is_some())
+            {
+                return Ok(Some(Position { marker, logical: marker, done: 0 }));
+            }
+        }
+        Ok(None)
+    }
+}

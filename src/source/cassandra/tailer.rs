@@ -1,0 +1,376 @@
+//! Reads the segments in rounds, and releases each once all of it is in the journal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, anyhow, ensure};
+use notify::{RecursiveMode, Watcher};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tracing::{Span, error, info, warn};
+use uuid::Uuid;
+
+use super::Settings;
+use super::catalog::Catalog;
+use super::folder::{self, Extent, Listed, if_there};
+use super::log::{Decoder, Fault, Role, Schema, first_table, segment};
+use super::segment_file::{Next, Position, SegmentFile};
+use crate::bell::Bell;
+use crate::journal::Marks;
+use crate::metrics::CdcMetrics;
+use crate::model::{Batches, Reader, Share};
+use crate::source::log::{Closed, LogIntake, watcher};
+use crate::source::{Intake, Start};
+use crate::throttle::Throttle;
+
+/// Holds the format of the other marks. That it is there also tells that the first run is over.
+const FORMAT_KEY: &str = "/cdc/format";
+const FORMAT: &[u8] = b"1";
+const SEGMENT_KEY: &str = "/cdc/segment/";
+const TABLE_KEY: &str = "/cdc/table/";
+/// After a crash Cassandra links again what it has not flushed: 256 segments at most, by default.
+const MAX_REMEMBERED: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum Progress {
+    At(Position),
+    Finished,
+}
+
+/// What is known of the schema in this round. All that a round reads was written before it began.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Freshness {
+    Earlier,
+    Checked,
+    Fetched,
+}
+
+struct Tailer {
+    settings: Settings,
+    intake: LogIntake,
+    metrics: CdcMetrics,
+    catalog: Catalog,
+    decoder: Decoder,
+    scratch: Batches,
+    segments: BTreeMap<u64, Progress>,
+    freshness: Freshness,
+    /// The schema may have changed.
+    is_in_doubt: bool,
+    /// What is there now is not wanted.
+    is_skipping: bool,
+    unknown_tables: BTreeSet<Uuid>,
+    stop: CancellationToken,
+    failures: Throttle,
+    gaps: Throttle,
+}
+
+/// Returns after `stop`, when all that was read is synced.
+pub async fn run(
+    settings: Settings,
+    intake: Intake,
+    marks: &Marks,
+    metrics: CdcMetrics,
+    first_attempt: &mut Option<oneshot::Sender<anyhow::Error>>,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let (tailer, bell, span) =
+        (Tailer::new(settings, intake, marks, metrics, stop.clone())?, Bell::default(), Span::current());
+    let (first_attempt, own_bell) = (first_attempt.take(), bell.clone());
+    let mut running =
+        tokio::task::spawn_blocking(move || span.in_scope(|| tailer.run(&own_bell, first_attempt)));
+    if stop.run_until_cancelled(&mut running).await.is_none() {
+        bell.ring();
+        running.await?;
+    }
+    Ok(())
+}
+
+impl Tailer {
+    fn new(
+        settings: Settings,
+        mut intake: Intake,
+        marks: &Marks,
+        metrics: CdcMetrics,
+        stop: CancellationToken,
+    ) -> anyhow::Result<Self> {
+        let (mut segments, mut saved, mut is_first_run) = (BTreeMap::new(), Schema::default(), true);
+        for (key, mark) in intake.own_marks(marks) {
+            let mut read = || {
+                if let Some(id) = key.strip_prefix(SEGMENT_KEY) {
+                    segments.insert(id.parse()?, serde_json::from_slice(mark)?);
+                } else if let Some(id) = key.strip_prefix(TABLE_KEY) {
+                    saved.insert(id.parse()?, serde_json::from_slice(mark)?);
+                } else if key == FORMAT_KEY {
+                    ensure!(mark == FORMAT, "a newer afterwrite saved it");
+                    is_first_run = false;
+                }
+                Ok(())
+            };
+            read().with_context(|| format!("cannot read the saved {key}"))?;
+        }
+        intake.set_origin(settings.precision, Share::default());
+        let (scratch, unknown_tables, failures, gaps) = Default::default();
+        Ok(Self {
+            intake: LogIntake::new(intake),
+            catalog: Catalog::new(&settings, saved, stop.clone()),
+            decoder: Decoder::new(settings.precision),
+            freshness: Freshness::Earlier,
+            is_in_doubt: true,
+            is_skipping: is_first_run && settings.start == Start::End,
+            settings,
+            metrics,
+            scratch,
+            segments,
+            unknown_tables,
+            stop,
+            failures,
+            gaps,
+        })
+    }
+
+    fn run(mut self, bell: &Bell, mut first_attempt: Option<oneshot::Sender<anyhow::Error>>) {
+        info!(dir = %self.settings.dir.display(), "reading Cassandra's commit log");
+        let rung = bell.clone();
+        let (mut watcher, mut is_watching) = (watcher(move |_| rung.ring()), false);
+        if !self.is_skipping {
+            self.intake.mark(FORMAT_KEY, FORMAT.into());
+            first_attempt = None;
+        }
+        while !self.stop.is_cancelled() {
+            if let Some(watcher) = watcher.as_mut().filter(|_| !is_watching) {
+                is_watching = watcher.watch(&self.settings.dir, RecursiveMode::NonRecursive).is_ok();
+            }
+            let outcome = self.round();
+            self.metrics.source.up.set(outcome.is_ok().into());
+            first_attempt.take();
+            match outcome {
+                Err(cause) if cause.is::<Closed>() => return,
+                Err(cause) if !self.stop.is_cancelled() => {
+                    is_watching = false;
+                    self.intake.hearing.down();
+                    self.complain(&cause);
+                    // Its own wait, so that a busy folder does not make it spin.
+                    std::thread::sleep(
+                        self.settings.rescan_interval.0.min(std::time::Duration::from_millis(250)),
+                    );
+                }
+                _ => {}
+            }
+            bell.wait(self.settings.rescan_interval.0);
+        }
+        let _resumes_from_the_last_sync = self.intake.sync();
+    }
+
+    fn complain(&self, cause: &anyhow::Error) {
+        let cause = format!("{cause:#}");
+        self.metrics.last_error.set(&cause);
+        if self.failures.allows() {
+            error!(cause, "cannot follow Cassandra, which refuses writes once cdc_raw is full; trying again");
+        }
+    }
+
+    /// A segment that cannot be read holds back the later ones, which keeps the order.
+    fn round(&mut self) -> anyhow::Result<()> {
+        let (began, dir) = (SystemTime::now(), &self.settings.dir);
+        let listing = folder::list(dir).with_context(|| format!("cannot read {}", dir.display()))?;
+        self.freshness = Freshness::Earlier;
+        self.metrics.size.set(listing.values().map(|listed| listed.len as i64).sum());
+        self.forget_missing(&listing);
+        let mut is_caught_up = true;
+        self.metrics.lag.set(listing.iter().map(|(id, listed)| self.unread(*id, listed)).sum());
+        for (id, listed) in &listing {
+            if self.stop.is_cancelled() || listed.extent == Extent::Unknown {
+                is_caught_up = false;
+                break;
+            }
+            let unread = self.unread(*id, listed);
+            self.follow(*id, listed).with_context(|| format!("segment {id}"))?;
+            self.metrics.lag.sub(unread - self.unread(*id, listed));
+        }
+        if self.is_skipping && is_caught_up && !self.stop.is_cancelled() {
+            self.is_skipping = false;
+            self.intake.mark(FORMAT_KEY, FORMAT.into());
+            self.intake.sync()?;
+        }
+        self.intake.commit()?;
+        let watched = self.catalog.watch();
+        self.save_tables()?;
+        watched.map_err(anyhow::Error::msg)?;
+        if let Some(until) = began.checked_sub(self.catalog.delay).filter(|_| is_caught_up) {
+            self.catalog.forget_dropped(until);
+            self.intake.hearing.caught_up_to(until);
+        }
+        Ok(())
+    }
+
+    fn unread(&self, id: u64, listed: &Listed) -> i64 {
+        let at = match self.segments.get(&id) {
+            Some(Progress::Finished) => return 0,
+            Some(Progress::At(at)) => *at,
+            None => Position::default(),
+        };
+        (match listed.extent {
+            Extent::UpTo(end) => end.saturating_sub(at.logical),
+            Extent::Final => listed.len.saturating_sub(at.marker),
+            Extent::Unindexed | Extent::Unknown => 0,
+        }) as i64
+    }
+
+    fn save_tables(&mut self) -> anyhow::Result<()> {
+        let unsaved = std::mem::take(&mut self.catalog.unsaved);
+        for (id, table) in &unsaved {
+            self.intake.mark(
+                &format!("{TABLE_KEY}{id}"),
+                table.as_ref().map(serde_json::to_vec).transpose()?.unwrap_or_default(),
+            );
+        }
+        Ok(if unsaved.is_empty() { Ok(()) } else { self.intake.sync() }?)
+    }
+
+    fn forget_missing(&mut self, listing: &BTreeMap<u64, Listed>) {
+        let is_gone = |id: &u64| !listing.contains_key(id);
+        let unfinished =
+            self.segments.iter().filter(|(id, progress)| **progress != Progress::Finished && is_gone(id));
+        for id in Vec::from_iter(unfinished.map(|(id, _)| *id)) {
+            self.vanished(id);
+        }
+        let excess = self.segments.len().saturating_sub(MAX_REMEMBERED + listing.len());
+        for id in Vec::from_iter(self.segments.keys().copied().filter(is_gone).take(excess)) {
+            self.segments.remove(&id);
+            self.intake.mark(&format!("{SEGMENT_KEY}{id}"), Vec::new());
+        }
+    }
+
+    fn vanished(&mut self, id: u64) {
+        self.metrics.vanished.inc();
+        error!(segment = id, "gap: a segment was deleted before it was read to its end");
+        self.note(id, Progress::Finished);
+    }
+
+    fn note(&mut self, id: u64, progress: Progress) {
+        self.segments.insert(id, progress);
+        self.intake.mark(&format!("{SEGMENT_KEY}{id}"), serde_json::to_vec(&progress).unwrap_or_default());
+    }
+
+    fn follow(&mut self, id: u64, listed: &Listed) -> anyhow::Result<()> {
+        let progress = self.segments.get(&id).copied();
+        let is_wanted = listed.extent == Extent::Final || self.unread(id, listed) > 0;
+        if is_wanted && progress != Some(Progress::Finished) {
+            // Segments without CDC vanish, and with them any sign of a changed schema.
+            self.is_in_doubt |= progress.is_none();
+            let at = if let Some(Progress::At(at)) = progress { at } else { Position::default() };
+            let file = listed.log.as_ref().map(|path| if_there(File::open(path))).transpose()?.flatten();
+            match file.zip(listed.log.as_ref()) {
+                Some((file, path)) => {
+                    self.read(id, SegmentFile::new(file, id, listed.extent)?, at, path, listed.extent)?
+                }
+                None if listed.index.is_some() => self.vanished(id),
+                None => {}
+            }
+            if self.segments.get(&id) == Some(&Progress::Finished) {
+                self.intake.sync()?;
+            }
+        }
+        if self.settings.release
+            && self.segments.get(&id) == Some(&Progress::Finished)
+            && let Err(cause) = folder::release(listed)
+        {
+            self.complain(&anyhow!("cannot delete segment {id}, which is read: {cause}"));
+        }
+        Ok(())
+    }
+
+    fn read(
+        &mut self,
+        id: u64,
+        mut file: SegmentFile,
+        mut at: Position,
+        path: &Path,
+        extent: Extent,
+    ) -> anyhow::Result<()> {
+        while !self.stop.is_cancelled() {
+            let after = match file.next(at)? {
+                Next::Section { after, .. } if self.is_skipping => Some(after),
+                Next::Section { entries, after } => {
+                    self.section(id, &entries, at, path).map(|()| Some(after))?
+                }
+                Next::Damage { cause, after } => {
+                    self.damaged(path, at, cause);
+                    after
+                }
+                Next::Nothing if extent == Extent::Final => None,
+                Next::Nothing => break,
+            };
+            self.note(id, after.map_or(Progress::Finished, Progress::At));
+            let Some(after) = after else { break };
+            at = after;
+        }
+        Ok(())
+    }
+
+    fn section(&mut self, id: u64, entries: &[u8], at: Position, path: &Path) -> anyhow::Result<()> {
+        let mut rest = Reader::new(entries.get(at.done..).unwrap_or_default());
+        loop {
+            let before = Progress::At(Position { done: entries.len() - rest.rest().len(), ..at });
+            if self.intake.is_full() {
+                self.note(id, before);
+                self.intake.commit()?;
+                ensure!(!self.stop.is_cancelled(), "stopped");
+            }
+            match segment::entry(&mut rest) {
+                None => return Ok(()),
+                Some(Err(_)) => self.damaged(path, at, "an entry's checksum is wrong"),
+                Some(Ok(entry)) => match self.decode(entry).inspect_err(|_| self.note(id, before))? {
+                    Err(Fault::Invalid(cause)) => self.damaged(path, at, &cause),
+                    outcome => {
+                        self.scratch.iter().for_each(|batch| self.intake.take(&batch, &self.metrics.source));
+                        if let Err(Fault::UnknownTable(table)) = outcome
+                            && self.unknown_tables.insert(table)
+                        {
+                            self.metrics.unknown_table.inc();
+                            warn!(%table, "gap: a table was dropped before its schema was read; any changes to it are passed over");
+                        }
+                    }
+                },
+            }
+        }
+    }
+
+    /// The outer error is that of a schema which cannot be had.
+    fn decode(&mut self, entry: &[u8]) -> anyhow::Result<Result<(), Fault>> {
+        self.scratch.clear();
+        match first_table(entry).ok().and_then(|id| self.catalog.schema.get(&id)).map(|table| table.role) {
+            Some(Role::Cue) => self.is_in_doubt = true,
+            Some(Role::System) => {}
+            _ => {
+                if self.is_in_doubt {
+                    self.freshen(Freshness::Checked)?;
+                }
+                let outcome = self.decoder.decode(entry, &self.catalog.schema, &mut self.scratch);
+                if outcome.is_err() && self.freshness < Freshness::Fetched {
+                    return self.freshen(Freshness::Fetched).and_then(|()| self.decode(entry));
+                }
+                return Ok(outcome);
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn freshen(&mut self, wanted: Freshness) -> anyhow::Result<()> {
+        if self.freshness < wanted {
+            self.catalog.refresh(wanted == Freshness::Fetched).map_err(anyhow::Error::msg)?;
+        }
+        (self.freshness, self.is_in_doubt) = (self.freshness.max(wanted), false);
+        Ok(())
+    }
+
+    fn damaged(&self, file: &Path, at: Position, cause: &str) {
+        self.metrics.damaged.inc();
+        if self.gaps.allows() {
+            error!(file = %file.display(), section = at.marker, cause, "gap: part of a segment cannot be read, and is passed over");
+        }
+    }
+}

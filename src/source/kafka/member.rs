@@ -1,0 +1,135 @@
+//! What the library calls back, all on the thread that polls.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance, RebalanceProtocol};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout_at};
+use tracing::{Span, debug, error, info, warn};
+
+use crate::metrics::GroupMetrics;
+use crate::net::kafka::Reporter;
+use crate::source::{Hearing, Inbox};
+use crate::throttle::Throttle;
+
+/// A partition's next owner waits this long at most for our journal.
+const HAND_OVER_WAIT: Duration = Duration::from_secs(2);
+
+/// All records of a partition before `next` are taken.
+pub(super) struct Progress {
+    pub topic: Arc<str>,
+    pub partition: i32,
+    pub next: i64,
+}
+
+pub(super) type Client = BaseConsumer<Member>;
+
+pub(super) struct Member {
+    pub inbox: Arc<Mutex<Inbox<Progress>>>,
+    pub hearing: Hearing,
+    pub metrics: GroupMetrics,
+    pub reporter: Reporter,
+    /// It holds what the group has given it, be that nothing.
+    pub has_joined: AtomicBool,
+    pub rebalances: AtomicU64,
+    pub runtime: Handle,
+    pub span: Span,
+    pub warnings: Throttle,
+}
+
+impl Member {
+    /// Has the library commit what is synced. It waits for more until `is_enough`, or for `wait`.
+    pub fn settle(
+        &self,
+        client: &Client,
+        wait: Duration,
+        is_enough: fn(&Inbox<Progress>) -> bool,
+    ) -> anyhow::Result<()> {
+        let (mut inbox, deadline) = (self.inbox.lock(), Instant::now() + wait);
+        while inbox.has_unsynced() {
+            let synced = match is_enough(&inbox) {
+                true => inbox.next_acks().now_or_never(),
+                false => self.runtime.block_on(async { timeout_at(deadline, inbox.next_acks()).await.ok() }),
+            };
+            let Some(synced) = synced.transpose()? else { break };
+            let mut offsets = TopicPartitionList::new();
+            for Progress { topic, partition, next } in synced {
+                offsets.add_partition_offset(&topic, partition, Offset::Offset(next))?;
+            }
+            let _no_longer_ours = client.store_offsets(&offsets);
+        }
+        Ok(())
+    }
+
+    pub fn finish(&self, client: &Client) -> anyhow::Result<()> {
+        self.runtime.block_on(self.inbox.lock().close_group())?;
+        self.settle(client, HAND_OVER_WAIT, |_| false)
+    }
+}
+
+impl ClientContext for Member {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
+        // The library tells of a reset in no other way.
+        if facility == "OFFSET" && text.contains("offset reset") && !matches!(level, RDKafkaLogLevel::Debug) {
+            self.metrics.offsets_reset.inc();
+            error!(parent: &self.span, cause = text, "gap: Kafka no longer has our offset; reading goes on from its oldest record");
+        }
+        self.reporter.log(level, facility, text);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.reporter.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Member {
+    fn pre_rebalance(&self, client: &Client, rebalance: &Rebalance<'_>) {
+        self.hearing.down();
+        self.rebalances.fetch_add(1, Relaxed);
+        let Rebalance::Revoke(revoked) = rebalance else { return };
+        let _the_next_owner_reads_it_again = self.finish(client);
+        // A late one would move the offset back, if the partition came to us again.
+        self.inbox
+            .lock()
+            .retain_acks(|progress| revoked.find_partition(&progress.topic, progress.partition).is_none());
+        if client.assignment_lost() || matches!(client.rebalance_protocol(), RebalanceProtocol::Eager) {
+            self.has_joined.store(false, Relaxed);
+        }
+    }
+
+    fn post_rebalance(&self, client: &Client, rebalance: &Rebalance<'_>) {
+        let (change, partitions) = match rebalance {
+            Rebalance::Assign(partitions) => ("partitions are assigned", partitions),
+            Rebalance::Revoke(partitions) => ("partitions are revoked", partitions),
+            Rebalance::Error(cause) => return warn!(parent: &self.span, %cause, "a rebalance failed"),
+        };
+        self.has_joined.fetch_or(matches!(rebalance, Rebalance::Assign(_)), Relaxed);
+        self.metrics.partitions.set(client.assignment().map_or(0, |all| all.count() as i64));
+        if partitions.count() > 0 {
+            self.metrics.reassignments.inc();
+            let names =
+                partitions.elements().into_iter().map(|one| format!("{}/{}", one.topic(), one.partition()));
+            info!(parent: &self.span, partitions = Vec::from_iter(names).join(" "), "{change}");
+        }
+    }
+
+    fn commit_callback(&self, result: KafkaResult<()>, _: &TopicPartitionList) {
+        let Err(cause) = result else { return };
+        match cause.rdkafka_error_code() {
+            Some(Code::NoOffset | Code::RebalanceInProgress | Code::IllegalGeneration) => {
+                debug!(parent: &self.span, %cause, "offsets are not committed")
+            }
+            _ if self.warnings.allows() => {
+                warn!(parent: &self.span, %cause, "offsets are not committed, so records may come again")
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Reads Kafka topics as one member of a consumer group.
+//!
+//! `reader` polls and hands offsets to the library once their records are synced, `member` follows the
+//! rebalances, and `survey` asks the brokers how much is left to read.
+
+mod member;
+mod reader;
+mod settings;
+mod survey;
+
+pub use reader::Reader;
+pub use settings::Settings;

@@ -1,0 +1,284 @@
+//! Polls on a thread of its own, and starts anew after a failure that the library gives up on.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, anyhow, bail};
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use rdkafka::consumer::{CommitMode, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::message::{BorrowedMessage, Message};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{Span, info, warn};
+
+use super::Settings;
+use super::member::{Client, Member, Progress};
+use super::survey::{Survey, begin_at_end};
+use crate::journal::Marks;
+use crate::metrics::{BrokerMetrics, GroupMetrics};
+use crate::model::{Share, clock_at};
+use crate::net::{self, Address, kafka};
+use crate::source::{Connected, Inbox, Incoming, Intake, Start};
+use crate::store::DeadLetters;
+use crate::throttle::Throttle;
+
+const IDLE_POLL: Duration = Duration::from_millis(100);
+const BUSY_POLL: Duration = Duration::from_millis(2);
+/// Pausing discards what was fetched ahead, so a short wait for the journal does without.
+const PAUSE_AFTER: Duration = Duration::from_secs(1);
+const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Reader {
+    source: String,
+    settings: Settings,
+    inbox: Arc<Mutex<Inbox<Progress>>>,
+    metrics: (BrokerMetrics, GroupMetrics),
+    connected_to: Connected,
+    /// The topics that this `data_dir` has never read in this group.
+    new_topics: Vec<String>,
+    /// Dropped once it is settled where reading begins, or that has failed.
+    first_attempt: Option<oneshot::Sender<anyhow::Error>>,
+    warnings: Throttle,
+}
+
+#[derive(Default)]
+struct Surveys {
+    running: Option<JoinHandle<anyhow::Result<Survey>>>,
+    /// When the last began, and after how many rebalances.
+    began: Option<(Instant, u64)>,
+    is_asked_for: bool,
+    /// The oldest whose records are not all read.
+    open: Option<Survey>,
+}
+
+fn begun_key(group: &str, topic: &str) -> String {
+    format!("/kafka-begun-1/{topic}/{group}")
+}
+
+impl Reader {
+    pub fn new(
+        settings: &Settings,
+        intake: Intake,
+        marks: &Marks,
+        dead_letters: DeadLetters,
+        metrics: (BrokerMetrics, GroupMetrics),
+        connected_to: Connected,
+    ) -> Self {
+        let (source, group) = (intake.source.clone(), settings.group(&intake.source));
+        let is_new =
+            |topic: &&String| intake.own_marks(marks).all(|(key, _)| key != begun_key(&group, topic));
+        Self {
+            new_topics: settings.topics.iter().filter(is_new).cloned().collect(),
+            inbox: Arc::new(Inbox::new(settings.decoder(), intake, dead_letters, metrics.0.clone()).into()),
+            settings: settings.clone(),
+            first_attempt: None,
+            warnings: Throttle::default(),
+            source,
+            metrics,
+            connected_to,
+        }
+    }
+
+    /// Returns after `stop`, when all that was taken is synced and committed, or a broker has kept us waiting.
+    pub async fn run(
+        mut self,
+        first_attempt: &mut Option<oneshot::Sender<anyhow::Error>>,
+        stop: CancellationToken,
+    ) -> anyhow::Result<()> {
+        self.first_attempt = first_attempt.take();
+        let (runtime, span, stopped, (done, mut ended)) =
+            (Handle::current(), Span::current(), stop.clone(), oneshot::channel::<()>());
+        std::thread::Builder::new().name("kafka".into()).spawn(move || {
+            span.in_scope(|| self.keep_reading(&runtime, &stop));
+            drop(done);
+        })?;
+        if stopped.run_until_cancelled(&mut ended).await.is_none() {
+            let _out_of_time = timeout(2 * GOODBYE_TIMEOUT, ended).await;
+        }
+        Ok(())
+    }
+
+    fn keep_reading(&mut self, runtime: &Handle, stop: &CancellationToken) {
+        for wait in net::backoff() {
+            let Err(cause) = self.be_member(runtime, stop) else { return };
+            self.report(Err(cause));
+            if runtime.block_on(async { stop.run_until_cancelled(sleep(wait)).await }).is_none() {
+                return;
+            }
+        }
+    }
+
+    fn be_member(&mut self, runtime: &Handle, stop: &CancellationToken) -> anyhow::Result<()> {
+        let (hearing, (reporter, has_joined, rebalances, warnings)) =
+            (self.inbox.lock().intake.hearing.clone(), Default::default());
+        let (inbox, metrics, runtime, span) =
+            (self.inbox.clone(), self.metrics.1.clone(), runtime.clone(), Span::current());
+        let member =
+            Member { inbox, hearing, metrics, reporter, has_joined, rebalances, runtime, span, warnings };
+        let client = self.settings.client_config(&self.source)?.create_with_context(member);
+        let (client, mut surveys): (Arc<Client>, _) =
+            (Arc::new(client.map_err(kafka::invalid)?), Surveys::default());
+        let outcome = self.begin(&client).and_then(|()| self.read(&client, &mut surveys, stop));
+        let outcome = outcome.map_err(|cause| explained(&client, cause));
+        client.context().hearing.down();
+        let finished = client.context().finish(&client);
+        self.inbox.lock().retain_acks(|_| false);
+        kafka::close_within(GOODBYE_TIMEOUT, move || {
+            let _nothing_new = client.commit_consumer_state(CommitMode::Sync);
+            surveys.running.map(JoinHandle::join);
+        });
+        self.metrics.0.source.up.set(0);
+        self.metrics.1.partitions.set(0);
+        outcome.and(finished)
+    }
+
+    fn begin(&mut self, client: &Client) -> anyhow::Result<()> {
+        let group = self.settings.group(&self.source);
+        let reach =
+            |topic: &String| match self.settings.start == Start::End && self.new_topics.contains(topic) {
+                true => begin_at_end(client, topic),
+                false => kafka::partition_count(client.client(), topic).map(drop),
+            };
+        // Only a poll brings the reason.
+        self.settings
+            .topics
+            .iter()
+            .try_for_each(reach)
+            .inspect_err(|_| while client.poll(BUSY_POLL).is_some() {})?;
+        self.new_topics
+            .drain(..)
+            .for_each(|topic| self.inbox.lock().intake.mark(&begun_key(&group, &topic), vec![1]));
+        client.context().finish(client)?;
+        client.subscribe(&Vec::from_iter(self.settings.topics.iter().map(String::as_str)))?;
+        info!(group, topics = ?self.settings.topics, "subscribed");
+        self.report(Ok(()));
+        Ok(())
+    }
+
+    fn read(
+        &mut self,
+        client: &Arc<Client>,
+        surveys: &mut Surveys,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let (member, mut is_paused) = (client.context(), false);
+        while !stop.is_cancelled() {
+            member.settle(client, if is_paused { IDLE_POLL } else { PAUSE_AFTER }, Inbox::has_room)?;
+            let (has_room, has_unsynced) = {
+                let inbox = self.inbox.lock();
+                (inbox.has_room(), inbox.has_unsynced())
+            };
+            // Each time, since a rebalance can bring partitions that are not paused.
+            if !has_room {
+                client.pause(&client.assignment()?)?;
+            } else if is_paused {
+                client.resume(&client.assignment()?)?;
+            }
+            is_paused = !has_room;
+            self.take_all_at_hand(client, if has_unsynced { BUSY_POLL } else { IDLE_POLL })?;
+            member.runtime.block_on(self.inbox.lock().close_group())?;
+            self.survey(client, surveys)?;
+        }
+        Ok(())
+    }
+
+    fn take_all_at_hand(&mut self, client: &Client, mut wait: Duration) -> anyhow::Result<()> {
+        let mut share = Share::default();
+        while let Some(polled) = client.poll(std::mem::take(&mut wait)) {
+            match polled {
+                Ok(record) if self.take(&record, &mut share) => {}
+                Ok(_) => break,
+                Err(KafkaError::MessageConsumptionFatal(_)) => {
+                    bail!("{}", client.client().fatal_error().map(|(_, reason)| reason).unwrap_or_default())
+                }
+                Err(cause) => self.complain(&client.context().reporter.explain(&cause)),
+            }
+        }
+        Ok(())
+    }
+
+    /// `share` is that of the record before. Returns whether the group has room for more.
+    fn take(&self, record: &BorrowedMessage<'_>, share: &mut Share) -> bool {
+        let (mut inbox, topic, partition, next) =
+            (self.inbox.lock(), record.topic(), record.partition(), record.offset() + 1);
+        match inbox.acks().last_mut().filter(|last| (&*last.topic, last.partition) == (topic, partition)) {
+            Some(last) => last.next = next,
+            None => {
+                *share = Share::of(&self.source, topic, partition);
+                inbox.acks().retain(|earlier| (&*earlier.topic, earlier.partition) != (topic, partition));
+                inbox.acks().push(Progress { topic: topic.into(), partition, next });
+            }
+        }
+        // The record's own time, so that a stream's points keep theirs when it is read again.
+        let time = record
+            .timestamp()
+            .to_millis()
+            .map_or_else(|| clock_at(SystemTime::now()), |ms| ms.saturating_mul(1000));
+        inbox.take(Incoming { topic, payload: record.payload().unwrap_or_default(), time, share: *share });
+        !inbox.is_group_full()
+    }
+
+    /// Vouches for a time once all that the brokers had by then is read.
+    fn survey(&mut self, client: &Arc<Client>, surveys: &mut Surveys) -> anyhow::Result<()> {
+        let (member, rebalances) = (client.context(), client.context().rebalances.load(Relaxed));
+        if let Some(ended) = surveys.running.take_if(|running| running.is_finished()) {
+            match ended.join().ok().context("a survey failed")? {
+                Ok(survey) => {
+                    member.reporter.clear();
+                    member.metrics.lag.set(survey.unread(client)?);
+                    surveys.open.get_or_insert(survey);
+                    self.report(Ok(()));
+                }
+                Err(cause) => {
+                    member.hearing.down();
+                    self.report(Err(explained(client, cause)));
+                }
+            }
+        }
+        surveys.open.take_if(|survey| survey.rebalances != rebalances || !member.has_joined.load(Relaxed));
+        if let Some(survey) =
+            surveys.open.take_if(|survey| survey.unread(client).is_ok_and(|unread| unread == 0))
+        {
+            member.hearing.assign(survey.assignment);
+            member.hearing.caught_up_to(survey.time);
+        }
+        surveys.is_asked_for |= member.hearing.asked().now_or_never().is_some();
+        let is_due = surveys.began.is_none_or(|(time, then)| {
+            then != rebalances
+                || time.elapsed() > if surveys.is_asked_for { IDLE_POLL } else { SURVEY_INTERVAL }
+        });
+        if is_due && surveys.running.is_none() {
+            let (client, source, topics) =
+                (client.clone(), self.source.clone(), self.settings.topics.clone());
+            surveys.running =
+                Some(std::thread::Builder::new().spawn(move || Survey::take(&client, &source, &topics))?);
+            (surveys.began, surveys.is_asked_for) = (Some((Instant::now(), rebalances)), false);
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, state: anyhow::Result<()>) {
+        self.metrics.0.source.up.set(state.is_ok().into());
+        *self.connected_to.lock() = state.is_ok().then(|| Address::list(&self.settings.cluster.brokers));
+        state.unwrap_or_else(|cause| self.complain(&format!("{cause:#}")));
+        self.first_attempt = None;
+    }
+
+    fn complain(&self, cause: &str) {
+        self.metrics.0.last_error.set(cause);
+        if self.warnings.allows() {
+            warn!(cause, "cannot read from Kafka; trying again");
+        }
+    }
+}
+
+fn explained(client: &Client, cause: anyhow::Error) -> anyhow::Error {
+    cause.downcast().map_or_else(|other| other, |error| anyhow!(client.context().reporter.explain(&error)))
+}

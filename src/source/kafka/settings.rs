@@ -1,0 +1,85 @@
+//! The `kafka` source's settings.
+
+use std::sync::Arc;
+
+use rdkafka::ClientConfig;
+use serde::Deserialize;
+
+use crate::model::Precision;
+use crate::net::kafka::{Cluster, check_topic};
+use crate::setting::{self, Invalid, Period, Size};
+use crate::source::{Decoder, Start};
+use crate::stream::Stream;
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    #[serde(skip)]
+    pub cluster: Cluster,
+    #[serde(deserialize_with = "setting::list")]
+    pub topics: Vec<String>,
+    pub group: Option<String>,
+    instance_id: Option<String>,
+    #[serde(default = "Period::seconds::<45>")]
+    session_timeout: Period,
+    #[serde(default, deserialize_with = "setting::any_case")]
+    pub(super) start: Start,
+    #[serde(default, deserialize_with = "setting::any_case")]
+    pub precision: Precision,
+    pub store: Option<String>,
+    #[serde(default = "Size::bytes::<{ 16 << 20 }>")]
+    max_message_size: Size,
+    /// Reads the records, in place of the usual payloads.
+    #[serde(skip)]
+    pub stream: Option<Arc<Stream>>,
+}
+
+impl Settings {
+    pub fn decoder(&self) -> Decoder {
+        Decoder { precision: self.precision, stream: self.stream.clone(), max_len: self.max_message_size.0 }
+    }
+
+    pub(super) fn group(&self, source: &str) -> String {
+        self.group.clone().unwrap_or_else(|| format!("afterwrite-{source}"))
+    }
+
+    pub fn client_config(&self, source: &str) -> Result<ClientConfig, Invalid> {
+        if self.topics.is_empty() {
+            return Err(Invalid::new("topics", "needs at least one topic"));
+        } else if self.group.as_ref().is_some_and(String::is_empty) {
+            return Err(Invalid::new("group", "is empty"));
+        } else if !(1..=3600).contains(&self.session_timeout.0.as_secs()) {
+            return Err(Invalid::new("session_timeout", "must be from 1s to 1h"));
+        }
+        self.topics.iter().try_for_each(|topic| check_topic("topics", topic))?;
+        let bad_id = |_| Invalid::new("instance_id", "has up to 249 letters, digits, . _ and -");
+        self.instance_id.iter().try_for_each(|id| check_topic("", id).map_err(bad_id))?;
+        self.max_message_size.within("max_message_size", 128, 256 << 20)?;
+        let session = self.session_timeout.0.as_millis();
+        let [session, heartbeat, poll] =
+            [session, (session / 3).min(3000), session.max(300_000)].map(|ms| ms.to_string());
+        let group = self.group(source);
+        let mut own = vec![
+            ("group.id", &*group),
+            ("session.timeout.ms", &session),
+            ("heartbeat.interval.ms", &heartbeat),
+            ("max.poll.interval.ms", &poll),
+            ("partition.assignment.strategy", "cooperative-sticky"),
+            ("enable.auto.offset.store", "false"),
+            ("auto.commit.interval.ms", "250"),
+            // Also for a new partition and an expired offset. `start` is seen to before the first join.
+            ("auto.offset.reset", "earliest"),
+            ("queued.max.messages.kbytes", "8192"),
+            ("fetch.queue.backoff.ms", "10"),
+            // A topic that is made after we start shows only then.
+            ("topic.metadata.refresh.interval.ms", "5000"),
+        ];
+        own.extend(self.instance_id.as_deref().map(|id| ("group.instance.id", id)));
+        self.cluster.config(&own)
+    }
+
+    pub async fn probe(&self) -> Result<(), String> {
+        let missing = self.cluster.probe(&self.topics).await?;
+        missing.first().map_or(Ok(()), |topic| Err(format!("there is no topic {topic}")))
+    }
+}

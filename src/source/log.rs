@@ -1,0 +1,79 @@
+//! What the sources that tail a database's files share. They block, on a thread of their own.
+
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::time::{Duration, Instant};
+
+use notify::{EventHandler, EventKindMask, RecommendedWatcher, Watcher};
+use tracing::warn;
+
+use super::Intake;
+use crate::journal::Receipt;
+
+/// Progress past points that nothing needs is worth a sync only this often.
+const MARKS_ONLY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// No more points are taken.
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+#[error("the journal has closed")]
+pub struct Closed;
+
+/// An intake that waits for the journal.
+pub struct LogIntake {
+    intake: Intake,
+    receipts: VecDeque<Receipt>,
+    committed: Instant,
+}
+
+impl LogIntake {
+    pub fn new(intake: Intake) -> Self {
+        Self { intake, receipts: VecDeque::new(), committed: Instant::now() }
+    }
+
+    /// Sends what was taken on its way, and waits only if too much is.
+    pub fn commit(&mut self) -> Result<(), Closed> {
+        if !self.has_points() && self.committed.elapsed() < MARKS_ONLY_INTERVAL {
+            return Ok(());
+        }
+        self.submit_within(self.max_open_receipts())
+    }
+
+    /// Waits until all that was taken is on disk.
+    pub fn sync(&mut self) -> Result<(), Closed> {
+        self.submit_within(0)
+    }
+
+    fn submit_within(&mut self, max_open: usize) -> Result<(), Closed> {
+        self.committed = Instant::now();
+        self.receipts.extend(self.intake.submit());
+        let excess = self.receipts.len().saturating_sub(max_open);
+        self.receipts.drain(..excess).try_for_each(|receipt| receipt.blocking_recv().map_err(|_| Closed))
+    }
+}
+
+impl Deref for LogIntake {
+    type Target = Intake;
+
+    fn deref(&self) -> &Intake {
+        &self.intake
+    }
+}
+
+impl DerefMut for LogIntake {
+    fn deref_mut(&mut self) -> &mut Intake {
+        &mut self.intake
+    }
+}
+
+/// Tells of files that come, go or grow.
+pub fn watcher(tell: impl EventHandler) -> Option<RecommendedWatcher> {
+    let kinds = EventKindMask::CREATE
+        | EventKindMask::REMOVE
+        | EventKindMask::MODIFY_NAME
+        | EventKindMask::MODIFY_DATA;
+    RecommendedWatcher::new(tell, notify::Config::default().with_event_kinds(kinds))
+        .inspect_err(
+            |cause| warn!(%cause, "cannot watch folders, so changes show only at each rescan_interval"),
+        )
+        .ok()
+}
