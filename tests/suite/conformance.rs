@@ -37,6 +37,17 @@ impl Rig {
         }
     }
 
+    fn kafka(settings: &str) -> Self {
+        let kafka = Kafka::shared();
+        let (topic, gate) = (kafka.topic(3), kafka.gate());
+        let (received, kcat) = kafka.follow(&topic);
+        let sidecar = Sidecar::forwarding(
+            &format!("{}topic = '{topic}'\ntimeout = '10s'", Kafka::at(gate.port)),
+            settings,
+        );
+        Self { sidecar, received, gate: Some(gate), _servers: Box::new((kcat, kafka)) }
+    }
+
     /// What IoTDB received is read from its own log.
     fn iotdb(settings: &str) -> Self {
         let iotdb = Iotdb::start(1, "");
@@ -189,6 +200,7 @@ conformance! {
     mqtt_qos_0: super::Rig::mqtt::<0>, shows_its_batches;
     mqtt_qos_1: super::Rig::mqtt::<1>, shows_its_batches;
     mqtt_qos_2: super::Rig::mqtt::<2>, shows_its_batches;
+    kafka: super::Rig::kafka, shows_its_batches;
     stdout: super::Rig::stdout, shows_its_batches;
     iotdb: super::Rig::iotdb,;
 }

@@ -3,12 +3,15 @@
 #![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helpers fail their test")]
 
 mod alerts;
+mod cassandra;
+mod changes;
 mod commands;
 mod conformance;
 mod dead_letters;
 mod delivery;
 mod http_sink;
 mod journal;
+mod kafka;
 mod live_iotdb;
 mod logic;
 mod manual;

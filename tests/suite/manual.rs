@@ -23,7 +23,13 @@ fn assert_valid(config: &str, certificates: &Certificates) {
     fs::write(&path, config).unwrap();
     let output = afterwrite()
         .args(["check", "--config", &path])
-        .envs([("HOOK_TOKEN", "t"), ("IOTDB_PASSWORD", "p"), ("HALL_TOKEN", "0123456789abcdefghij")])
+        .envs([
+            ("HOOK_TOKEN", "t"),
+            ("IOTDB_PASSWORD", "p"),
+            ("HALL_TOKEN", "0123456789abcdefghij"),
+            ("KAFKA_PASSWORD", "p"),
+            ("HOSTNAME", "worker-0"),
+        ])
         .output()
         .unwrap();
     assert!(output.status.success(), "{}in:\n{config}", String::from_utf8_lossy(&output.stderr));
@@ -88,10 +94,15 @@ fn every_configuration_script_and_case_in_the_docs_is_valid() {
 #[test]
 fn every_statement_in_the_docs_runs() {
     let (broker, receiver) = (Mosquitto::start(), Receiver::start());
-    let sidecar = Sidecar::new(&format!("{}[sinks.hook]\ntype = 'stdout'", Sidecar::WAL_SOURCE));
+    let hub = format!("[sinks.hub]\n{}topic = 'points'", Kafka::at(free_port()));
+    let sidecar = Sidecar::new(&format!("{}[sinks.hook]\ntype = 'stdout'\n{hub}", Sidecar::WAL_SOURCE));
+    sidecar.add_script("audit.js", &page("config/examples/triggers/audit.js"));
     sidecar.add_script("alert_listener.js", &page("config/examples/triggers/alert_listener.js"));
     fs::write(sidecar.path("mqtt_source.yaml"), format!("server: tcp://127.0.0.1:{}", broker.port)).unwrap();
-    let (sidecar, pages) = (sidecar.started(), ["docs/sql.md", "docs/streams.md", "README.md"].map(page));
+    let (sidecar, pages) = (
+        sidecar.started(),
+        ["docs/sql.md", "docs/streams.md", "docs/kafka.md", "docs/cassandra.md", "README.md"].map(page),
+    );
     let in_blocks =
         pages.iter().flat_map(|page| blocks(page, "sql")).flat_map(|block| block.split_inclusive(';'));
     let in_commands = pages
@@ -117,7 +128,13 @@ fn every_statement_in_the_docs_runs() {
 #[test]
 fn the_docs_list_exactly_the_metrics_that_are_served() {
     let broker = Mosquitto::start();
-    let sources = format!("{}{}", Sidecar::WAL_SOURCE, broker.source("in", ""));
+    let down = free_port();
+    let sources = format!(
+        "{}{}[sources.hub]\n{}topics = ['t']\n[sources.cdc]\ntype = 'cassandra'\ndir = 'wal'\nnodes = ['127.0.0.1:{down}']",
+        Sidecar::WAL_SOURCE,
+        broker.source("in", ""),
+        Kafka::at(down)
+    );
     let sink = format!("type = 'alertmanager'\nendpoints = ['http://127.0.0.1:{}']", Receiver::start().port);
     let served =
         Sidecar::new(&Sidecar::route(&sources, &sink, "alert.when = 'true'")).started().get("/metrics").1;

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Process, free_port, http_client, listed, wait_until};
+use super::{Process, free_port, http_client, jvm, listed, wait_until};
 
 /// Small files and buffers, so that a small workload rolls files and splits entries.
 const SETTINGS: &str = "
@@ -165,11 +165,7 @@ impl DataNode {
 
 /// `IOTDB_JARS` points the same tests at another release.
 fn class_path() -> String {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let caches = variable("XDG_CACHE_HOME").unwrap_or_else(|| variable("HOME").unwrap().join(".cache"));
-    let cache = variable("AFTERWRITE_TEST_CACHE").unwrap_or(caches.join("afterwrite-tests"));
-    let dir = variable("IOTDB_JARS").unwrap_or(cache.join("iotdb-2.0.1-beta"));
-    assert!(dir.is_dir(), "IoTDB is not in {}; run scripts/install-servers", dir.display());
+    let dir = jvm::jars("IOTDB_JARS", "iotdb-2.0.1-beta");
     let mut jars: Vec<_> = listed(&dir).iter().map(|jar| jar.display().to_string()).collect();
     jars.sort_by_key(|jar| !jar.contains("/iotdb-server-"));
     jars.join(":")

@@ -2,9 +2,12 @@
 
 mod alertmanager;
 mod api;
+mod cassandra;
 mod certificates;
 mod gate;
 mod iotdb;
+mod jvm;
+mod kafka;
 mod mosquitto;
 mod points;
 mod process;
@@ -19,9 +22,12 @@ use std::time::{Duration, Instant};
 
 pub use alertmanager::Alertmanager;
 pub use api::{Watching, said};
+pub use cassandra::Cassandra;
 pub use certificates::Certificates;
 pub use gate::{Gate, Valve};
 pub use iotdb::{DataNode, Iotdb};
+pub use jvm::block_on;
+pub use kafka::Kafka;
 pub use mosquitto::Mosquitto;
 pub use points::{Ledger, Point, Received, assert_same_points, point};
 pub use process::Process;

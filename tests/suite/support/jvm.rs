@@ -1,0 +1,41 @@
+//! What the servers that run on Java share.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+/// The folder that `variable` names, or else the one that `scripts/install-servers` has filled.
+pub fn jars(variable: &str, installed: &str) -> PathBuf {
+    let read = |name| std::env::var_os(name).map(PathBuf::from);
+    let caches = read("XDG_CACHE_HOME").unwrap_or_else(|| read("HOME").unwrap().join(".cache"));
+    let cache = read("AFTERWRITE_TEST_CACHE").unwrap_or(caches.join("afterwrite-tests"));
+    let dir = read(variable).unwrap_or(cache.join(installed));
+    assert!(dir.is_dir(), "{installed} is not in {}; run scripts/install-servers", dir.display());
+    dir
+}
+
+/// One server for the tests that overlap. It stops with the last of them.
+pub fn shared<T>(slot: &Mutex<Weak<T>>, start: impl FnOnce() -> T) -> Arc<T> {
+    let mut slot = slot.lock();
+    let server = slot.upgrade().unwrap_or_else(|| Arc::new(start()));
+    *slot = Arc::downgrade(&server);
+    server
+}
+
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    static RUNTIME: std::sync::LazyLock<tokio::runtime::Runtime> = std::sync::LazyLock::new(|| {
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+    });
+    RUNTIME.block_on(work)
+}
+
+/// For a quick start, or in a benchmark for speed.
+pub fn options(mebibytes: u32) -> Vec<String> {
+    match cfg!(debug_assertions) {
+        true => {
+            vec![format!("-Xmx{mebibytes}m"), "-XX:+UseSerialGC".into(), "-XX:TieredStopAtLevel=1".into()]
+        }
+        false => vec!["-Xmx2g".into()],
+    }
+}
