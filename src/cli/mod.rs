@@ -85,8 +85,8 @@ pub fn main() -> ExitCode {
 fn on_one_thread(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(command);
-    // A write to a blocked stdout would never end.
-    runtime.shutdown_background();
+    // A write to a blocked stdout would never end, and a source's thread may still be using a timer.
+    std::mem::forget(runtime);
     result
 }
 

@@ -156,6 +156,19 @@ impl Config {
             warnings.push("without admin.tls, logins cross the network unencrypted".into());
         }
         for (name, trigger) in &self.triggers {
+            let topics = self.sources.iter().map(|(source, settings)| match settings {
+                SourceSettings::Kafka(kafka)
+                    if trigger.selector.sees(source) && settings.may_have(&trigger.selector.path) =>
+                {
+                    kafka.topics.len()
+                }
+                _ => 0,
+            });
+            if trigger.logic.alert.as_ref().is_some_and(|alert| !alert.expected.is_empty())
+                && topics.sum::<usize>() > 1
+            {
+                warnings.push(format!("trigger {name}: with several Kafka topics, a worker can take an `expected` device of another for silent"));
+            }
             warnings
                 .extend(trigger.findings.warnings.iter().map(|warning| format!("trigger {name}: {warning}")));
         }

@@ -2,19 +2,25 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Micros;
+
 /// Names a partition of one source's topic. It is stored, so its making never changes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Share(pub u32);
 
 impl Share {
+    /// For what a timer puts out, which says nothing of where its device is heard.
+    pub const UNKNOWN: Self = Self(u32::MAX);
+
     /// The default stands for a source without partitions.
     pub fn of(source: &str, topic: &str, partition: i32) -> Self {
-        Self(crc32fast::hash(format!("{source}\0{topic}\0{partition}").as_bytes()).max(1))
+        Self(crc32fast::hash(format!("{source}\0{topic}\0{partition}").as_bytes()).clamp(1, u32::MAX - 1))
     }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
+    pub since: Micros,
     /// For each topic, how many partitions it has and which are ours.
     pub topics: Vec<(u32, Vec<u32>)>,
     /// The partitions that are not ours, ascending.

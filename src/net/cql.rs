@@ -1,6 +1,7 @@
 //! How to reach Cassandra, for sources and sinks alike.
 
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -12,8 +13,12 @@ use openssl::x509::store::X509StoreBuilder;
 use scylla::client::execution_profile::ExecutionProfile;
 use scylla::client::session::{OpenSsl010Config, Session};
 use scylla::client::session_builder::SessionBuilder;
-use scylla::policies::host_filter::AllowListHostFilter;
+use scylla::cluster::metadata::Peer;
+use scylla::errors::TranslationError;
+use scylla::policies::address_translator::{AddressTranslator, UntranslatedPeer};
+use scylla::policies::host_filter::HostFilter;
 use serde::Deserialize;
+use uuid::Uuid;
 
 use super::{Address, TlsSettings, root_cause, tls};
 use crate::setting::{self, Invalid, Secret};
@@ -36,7 +41,7 @@ fn local_node() -> Vec<Address<9042>> {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Reach<'a> {
-    /// Only the nodes that are listed.
+    /// The first of those listed that answers.
     Listed,
     /// All that those know of, with a preference for this datacenter.
     Cluster(Option<&'a str>),
@@ -71,23 +76,55 @@ impl Nodes {
             addresses.extend(tokio::net::lookup_host(node.to_string()).await.into_iter().flatten());
         }
         anyhow::ensure!(!addresses.is_empty(), "no such host");
-        let profile = ExecutionProfile::builder().consistency(scylla::statement::Consistency::One).build();
-        let mut builder = SessionBuilder::new()
-            .known_nodes_addr(&addresses)
-            .default_execution_profile_handle(profile.into_handle())
-            .fetch_full_schema_metadata(false)
-            .tls_context(self.tls.as_ref().map(connector).transpose()?.map(OpenSsl010Config::new));
-        if let Some((username, password)) = self.username.as_ref().zip(self.password.as_ref()) {
-            builder = builder.user(username, password.expose());
-        }
-        builder = match reach {
-            Reach::Listed => builder
-                .fetch_schema_metadata(false)
-                .host_filter(Arc::new(AllowListHostFilter::new(addresses)?)),
-            Reach::Cluster(Some(datacenter)) => builder.prefer_datacenter(datacenter.into()),
-            Reach::Cluster(None) => builder,
+        let Reach::Cluster(datacenter) = reach else {
+            let mut outcome = Err(anyhow!("no such host"));
+            for address in addresses {
+                let only = Arc::new(OneNode { address, taken: OnceLock::new() });
+                let builder = self.builder(&[address])?.fetch_schema_metadata(false);
+                outcome = build(builder.host_filter(only.clone()).address_translator(only)).await;
+                if outcome.is_ok() {
+                    break;
+                }
+            }
+            return outcome;
         };
-        builder.build().await.map_err(|cause| anyhow!(root_cause(&cause)))
+        let builder = self.builder(&addresses)?.fetch_full_schema_metadata(false);
+        build(datacenter.into_iter().fold(builder, |builder, name| builder.prefer_datacenter(name.into())))
+            .await
+    }
+
+    fn builder(&self, addresses: &[SocketAddr]) -> Result<SessionBuilder, ErrorStack> {
+        let profile = ExecutionProfile::builder().consistency(scylla::statement::Consistency::One).build();
+        let builder = SessionBuilder::new()
+            .known_nodes_addr(addresses)
+            .default_execution_profile_handle(profile.into_handle())
+            .tls_context(self.tls.as_ref().map(connector).transpose()?.map(OpenSsl010Config::new));
+        let login = self.username.iter().zip(&self.password);
+        Ok(login.fold(builder, |builder, (username, password)| builder.user(username, password.expose())))
+    }
+}
+
+async fn build(builder: SessionBuilder) -> anyhow::Result<Session> {
+    builder.build().await.map_err(|cause| anyhow!(root_cause(&cause)))
+}
+
+/// The driver goes by the addresses that nodes announce, and knows of no "this one". So it gets one
+/// node of the cluster, whichever, and this address for it.
+struct OneNode {
+    address: SocketAddr,
+    taken: OnceLock<Uuid>,
+}
+
+impl HostFilter for OneNode {
+    fn accept(&self, peer: &Peer) -> bool {
+        *self.taken.get_or_init(|| peer.host_id) == peer.host_id
+    }
+}
+
+#[async_trait::async_trait]
+impl AddressTranslator for OneNode {
+    async fn translate_address(&self, _: &UntranslatedPeer) -> Result<SocketAddr, TranslationError> {
+        Ok(self.address)
     }
 }
 

@@ -32,7 +32,10 @@ impl Hearing {
     }
 
     pub fn assign(&self, assignment: Assignment) {
-        self.state.lock().assignment = assignment;
+        let known = &mut self.state.lock().assignment;
+        if known.topics != assignment.topics {
+            *known = assignment;
+        }
     }
 
     pub fn down(&self) {

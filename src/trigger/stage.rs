@@ -200,14 +200,17 @@ impl Stage {
     }
 
     pub fn tick(&mut self, tick: &Tick, outlet: &mut dyn Outlet) {
+        if self.is_reassigned(tick) {
+            let assignments = Vec::from_iter(self.assignments_in(tick).cloned());
+            let clock = assignments.iter().map(|assignment| assignment.since).max().unwrap_or_default();
+            self.each(
+                clock,
+                outlet,
+                |link, outlet| either!(&mut link.logic, inner => inner.reassign(&assignments, clock, outlet)),
+            );
+            self.assignments = Some(assignments);
+        }
         if let Some(heard) = self.heard(tick) {
-            if self.is_reassigned(tick) {
-                let assignments = Vec::from_iter(self.assignments_in(tick).cloned());
-                self.each(heard.until, outlet, |link, outlet| {
-                    either!(&mut link.logic, inner => inner.reassign(&assignments, heard.until, outlet));
-                });
-                self.assignments = Some(assignments);
-            }
             self.each(heard.until, outlet, |link, outlet| {
                 let heard = match link.pause {
                     Pause::Never => heard,

@@ -17,7 +17,7 @@ use tracing::warn;
 
 use super::output::Emitter;
 use super::{Arrival, Changed, StateLimits};
-use crate::model::{Heard, Micros, Share, micros};
+use crate::model::{Assignment, Heard, Micros, Share, micros};
 
 /// For a row's places in the index and the heaps, and the allocator's share.
 const ROW_OVERHEAD: usize = 160;
@@ -79,13 +79,15 @@ pub struct Table<E> {
     heard_since: Micros,
     /// The keys that were changed or removed since the last save.
     changed: HashSet<Arc<str>>,
+    /// The partitions that are not ours, as of the last tick.
+    foreign: HashSet<Share>,
     touches: u64,
     size: usize,
 }
 
 impl<E: Entry> Table<E> {
     pub fn new(limits: StateLimits) -> Self {
-        let (slots, free, index, by_use, timers, overdue, changed) = Default::default();
+        let (slots, free, index, by_use, timers, overdue, changed, foreign) = Default::default();
         Self {
             limits,
             slots,
@@ -96,6 +98,7 @@ impl<E: Entry> Table<E> {
             overdue,
             heard_since: 0,
             changed,
+            foreign,
             touches: 0,
             size: 0,
         }
@@ -122,16 +125,34 @@ impl<E: Entry> Table<E> {
         let new = || Row { touched: 0, seen: clock, share, entry: E::default() };
         let place = self.find(key).unwrap_or_else(|| self.insert(key, new()));
         self.mark_used(place, clock);
-        self.slot(place).into_iter().for_each(|slot| slot.row.share = share);
+        self.slot(place)
+            .filter(|_| share != Share::UNKNOWN)
+            .into_iter()
+            .for_each(|slot| slot.row.share = share);
         place
     }
 
-    /// The rows with where each one's last point came from, in an order that a restart keeps.
-    pub fn shares(&self) -> Vec<(Place, Share)> {
-        let slots = (0..).zip(&self.slots).filter_map(|(number, slot)| Some((Place(number), slot.as_ref()?)));
-        let mut rows = Vec::from_iter(slots.map(|(place, slot)| (slot.row.touched, place, slot.row.share)));
-        rows.sort_unstable();
-        rows.into_iter().map(|(_, place, share)| (place, share)).collect()
+    /// Returns all rows, in an order that a restart keeps.
+    pub fn reassign(&mut self, assignments: &[Assignment]) -> Vec<Place> {
+        self.foreign = assignments.iter().flat_map(|assignment| &assignment.foreign).copied().collect();
+        let mut places = self.places();
+        places.sort_by_cached_key(|place| self.slot(*place).map(|slot| slot.row.touched));
+        places
+    }
+
+    /// Whether its last point came from a partition that is no longer ours. `None` if it came from none.
+    pub fn is_foreign(&self, place: Place) -> Option<bool> {
+        Some(self.share(place))
+            .filter(|share| *share != Share::default())
+            .map(|share| self.is_foreign_share(share))
+    }
+
+    pub fn is_foreign_share(&self, share: Share) -> bool {
+        self.foreign.contains(&share)
+    }
+
+    pub fn share(&self, place: Place) -> Share {
+        self.slots.get(place.0).and_then(Option::as_ref).map(|slot| slot.row.share).unwrap_or_default()
     }
 
     #[inline]

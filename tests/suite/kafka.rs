@@ -196,6 +196,28 @@ fn a_full_journal_pauses_the_source_which_stays_in_the_group_and_commits_only_wh
 }
 
 #[test]
+fn a_partition_that_leaves_while_paused_is_read_when_it_comes_back() {
+    let (kafka, receiver) = (Kafka::shared(), Receiver::answering("503"));
+    let topic = kafka.topic(2);
+    (0..2).for_each(|partition| {
+        kafka.produce(&topic, partition, &points(&format!("root.d{partition}"), 0..50_000))
+    });
+    let route = Sidecar::route(&kafka.source(&topic, QUICK), &receiver.sink(), "batch_size = 2000");
+    let full = Sidecar::new(&format!("journal.max_size = '256KiB'\n{route}")).started();
+    full.wait_for_some("journal_backlog_bytes");
+    let mut other = Sidecar::new(&route).started();
+    wait_for_balance(&[&full, &other], 2);
+    receiver.answer(|_| "200");
+    let distinct = || BTreeSet::from_iter(receiver.accepted.points()).len();
+    wait_until("the backlog", || distinct() == 100_000);
+    other.stop();
+    (0..2).for_each(|partition| {
+        kafka.produce(&topic, partition, &points(&format!("root.d{partition}"), 50_000..50_001))
+    });
+    wait_until("both partitions' next records", || distinct() == 100_002);
+}
+
+#[test]
 fn a_static_member_restarts_without_moving_anything() {
     let (kafka, (receiver, ledger)) = (Kafka::shared(), Receiver::with_ledger());
     let topic = kafka.topic(4);

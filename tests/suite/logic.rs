@@ -157,7 +157,7 @@ fn a_script_that_fails_or_hangs_holds_back_no_other_trigger_and_no_stop() {
     assert_eq!(description["reason"], "s.js:2: Error: no zeros");
     assert_eq!(
         payload,
-        r#"[{"device":"root.sg.d","measurement":"s","timestamp":0,"value":0,"type":"INT64"}]"#
+        r#"[{"device":"root.sg.d","measurement":"s","timestamp":0,"value":0,"op":"insert","type":"INT64","precision":"ms"}]"#
     );
 }
 

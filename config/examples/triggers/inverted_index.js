@@ -14,15 +14,16 @@ function onCreate(attributes) {
 
 /** @param {Row} row */
 function fireRow(row) {
-  const key = Object.values(row.key).join(":");
+  const parts = Object.values(row.key);
+  const key = parts.length === 1 && typeof parts[0] !== "object" ? String(parts[0]) : row.device;
   /** @type {Map<string, Entry>} */
   const known = (state[key] ??= new Map());
   for (const change of row.changes) {
     const time = change.write_time ?? 0;
     if (change.op === "delete" && change.cql_type === undefined) {
-      for (const column of new Set([...known.keys(), "*"])) list(key, known, column, { time }, 0);
+      for (const column of new Set([...known.keys(), "*"])) list(key, known, column, { time });
     } else if (change.cql_type === "text") {
-      list(key, known, change.measurement, { time, value: String(change.value ?? "") || undefined }, change.ttl ?? 0);
+      list(key, known, change.measurement, { time, value: String(change.value ?? "") || undefined }, change.expires);
     }
   }
 }
@@ -32,9 +33,9 @@ function fireRow(row) {
  * @param {Map<string, Entry>} known
  * @param {string} column
  * @param {Entry} entry
- * @param {number} ttl
+ * @param {number} [expires] In seconds since 1970.
  */
-function list(key, known, column, entry, ttl) {
+function list(key, known, column, entry, expires) {
   const former = known.get(column) ?? known.get("*");
   if (former && !wins(entry, former)) return;
   known.set(column, entry);
@@ -42,7 +43,8 @@ function list(key, known, column, entry, ttl) {
     execute(`DELETE FROM ${table} USING TIMESTAMP ? WHERE value = ? AND name = ? AND key = ?`,
       [former.time, former.value, column, key]);
   }
-  if (entry.value !== undefined) {
+  const ttl = expires === undefined ? 0 : expires - Math.floor(Date.now() / 1000);
+  if (entry.value !== undefined && (expires === undefined || ttl > 0)) {
     execute(`INSERT INTO ${table} (value, name, key) VALUES (?, ?, ?) USING TIMESTAMP ? AND TTL ?`,
       [entry.value, column, key, entry.time, ttl]);
   }

@@ -15,7 +15,7 @@ use super::outlet::JournalOutlet;
 use super::seat::Seat;
 use crate::bell::Bell;
 use crate::journal::{Draft, Found, Frame, JournalReader, Receipt};
-use crate::model::{Audience, Match, Micros, ShapeCache, batches, clock_at};
+use crate::model::{Audience, Match, Micros, ShapeCache, Share, batches, clock_at};
 use crate::runtime::Storage;
 use crate::source::{Hearing, Hearings};
 use crate::store::StageChange;
@@ -178,7 +178,7 @@ impl Worker {
         match &frame.audience {
             Audience::Sinks { .. } => {}
             Audience::Timers(tick) => {
-                self.has_tick_ahead = false;
+                (self.has_tick_ahead, outlet.share) = (false, Share::UNKNOWN);
                 for (number, seat) in seats.iter_mut().enumerate().filter(|(_, seat)| seat.awaits(frame)) {
                     seat.read(frame, outlet, |stage, outlet| stage.tick(tick, outlet));
                     used.insert(number);
@@ -244,7 +244,7 @@ impl Worker {
         let tick = self.setup.hearings.tick();
         let (now, mut earliest, mut is_wanted) = (clock_at(SystemTime::now()), Micros::MAX, false);
         for stage in self.seats.iter_mut().filter_map(Seat::stage) {
-            is_wanted |= stage.is_reassigned(&tick) && stage.heard(&tick).is_some();
+            is_wanted |= stage.is_reassigned(&tick);
             let Some(due) = stage.next_due() else { continue };
             earliest = earliest.min(due);
             match stage.heard(&tick) {

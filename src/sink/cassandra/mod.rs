@@ -31,6 +31,7 @@ use crate::model::{Text, clock_at};
 use crate::net::cql::Reach;
 use crate::net::root_cause;
 use crate::setting::Invalid;
+use crate::sql::cql;
 use markers::{Marker, Object};
 
 /// For each message.
@@ -93,11 +94,16 @@ impl CassandraSink {
         }
         let mut prepared = link.session.prepare(text).await.map_err(|error| match error {
             PrepareError::AllAttemptsFailed { first_attempt: RequestAttemptError::DbError(code, said) } => {
-                match (code, self.settings.statement.as_deref() == Some(text)) {
-                    (DbError::SyntaxError, false) => {
-                        Failure::refused("a script's statement is not CQL".into(), &said)
+                let is_missing = ["does not exist", "unconfigured table", "Undefined column"]
+                    .iter()
+                    .any(|words| said.contains(words));
+                let is_own = self.settings.statement.as_deref() == Some(text);
+                match code {
+                    // A script's text can hold a row's values, and so can the answer.
+                    DbError::SyntaxError | DbError::Invalid if !is_own && !is_missing => {
+                        Failure::refused("Cassandra refuses a script's statement".into(), &said)
                     }
-                    (_, _) => Failure::Hold { cause: format!("cannot prepare a statement: {said:.300}") },
+                    _ => Failure::Hold { cause: format!("cannot prepare a statement: {said:.300}") },
                 }
             }
             other => Failure::retry(root_cause(&other)),
@@ -162,6 +168,10 @@ impl CassandraSink {
 
     async fn write(&self, link: &Link, message: &Message) -> Result<(), Failure> {
         let bound = self.bind_all(link, message).await?;
+        let mut texts = Vec::from_iter(bound.iter().map(|(statement, _)| statement.get_statement()));
+        texts.dedup();
+        // Cassandra sets the time of a conditional write itself.
+        let is_conditional = texts.into_iter().any(|text| cql::tokens(text).any(|token| token.is("if")));
         self.last_write_time.fetch_max(clock_at(SystemTime::now()), Relaxed);
         let first_time = self.last_write_time.fetch_add(bound.len() as i64, Relaxed);
         let run = async |(time, (mut statement, values)): (i64, (PreparedStatement, Vec<Bound>))| {
@@ -169,7 +179,11 @@ impl CassandraSink {
             link.session.execute_unpaged(&statement, values).await.map(drop)
         };
         let writes: Vec<_> = (first_time..).zip(bound).map(run).collect();
-        let mut outcomes = futures_util::stream::iter(writes).buffer_unordered(MAX_IN_FLIGHT);
+        let mut outcomes = futures_util::stream::iter(writes).buffer_unordered(if is_conditional {
+            1
+        } else {
+            MAX_IN_FLIGHT
+        });
         while let Some(outcome) = outcomes.next().await {
             outcome.map_err(failure)?;
         }
@@ -216,11 +230,13 @@ impl Sink for CassandraSink {
     fn send<'a>(&'a self, message: &'a Message) -> BoxFuture<'a, Result<(), Failure>> {
         Box::pin(async {
             let link = self.link().await?;
-            let outcome = self.write(&link, message).await;
+            let mut outcome = self.write(&link, message).await;
             if outcome.as_ref().is_err_and(Failure::is_about_the_message) {
-                // The table may have changed, or be gone: preparing again tells.
+                // The table may have changed since they were prepared, which must not dead-letter a point.
                 link.prepared.lock().await.clear();
-                let _again = self.bind_all(&link, message).await?;
+                if message.points() == 1 {
+                    outcome = self.write(&link, message).await;
+                }
             } else if outcome.is_err()
                 && link.session.get_cluster_state().get_nodes_info().iter().all(|node| !node.is_connected())
             {

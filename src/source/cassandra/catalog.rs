@@ -32,7 +32,8 @@ pub struct Catalog {
     session: Option<Session>,
     version: Option<String>,
     last_check: Option<(Instant, Result<(), String>)>,
-    dropped: BTreeMap<Uuid, SystemTime>,
+    /// Those that are dropped or have lost their CDC. Each stays until the log is read up to this time.
+    leaving: BTreeMap<Uuid, SystemTime>,
     warned: BTreeSet<String>,
     runtime: Handle,
     stop: CancellationToken,
@@ -95,7 +96,8 @@ fn is_off(settings: &BTreeMap<String, String>, name: &str) -> bool {
 /// For `check --connect`.
 pub async fn probe(settings: &Settings) -> Result<(), String> {
     let reach = async {
-        folder::list(&settings.dir).with_context(|| format!("cannot read {}", settings.dir.display()))?;
+        folder::list(&settings.dir, &mut false)
+            .with_context(|| format!("cannot read {}", settings.dir.display()))?;
         if settings.release {
             let access = rustix::fs::access(&*settings.dir, rustix::fs::Access::WRITE_OK);
             access.with_context(|| {
@@ -107,7 +109,7 @@ pub async fn probe(settings: &Settings) -> Result<(), String> {
             !is_off(&node_settings(&session).await, "cdc_enabled"),
             "cdc_enabled is false in cassandra.yaml"
         );
-        match describe(&session).await?.schema(&settings.time_columns).1.first() {
+        match describe(&session).await?.schema(&settings.time_columns, &Schema::default()).1.first() {
             Some(problem) => bail!("{problem}"),
             None => Ok(()),
         }
@@ -118,7 +120,7 @@ pub async fn probe(settings: &Settings) -> Result<(), String> {
 impl Catalog {
     /// `saved` are the tables of earlier runs.
     pub fn new(settings: &Settings, saved: Schema, stop: CancellationToken) -> Self {
-        let (unsaved, session, version, last_check, dropped, warned) = Default::default();
+        let (unsaved, session, version, last_check, leaving, warned) = Default::default();
         let (settings, runtime) = (settings.clone(), Handle::current());
         Self {
             schema: saved,
@@ -128,7 +130,7 @@ impl Catalog {
             session,
             version,
             last_check,
-            dropped,
+            leaving,
             warned,
             runtime,
             stop,
@@ -164,9 +166,10 @@ impl Catalog {
             rows::<serde_json::Value>(&session, "schema_version", "system.local WHERE key = 'local'").await?;
         let version = version.first().map(ToString::to_string);
         if is_forced || version != self.version {
-            let (schema, problems) = describe(&session).await?.schema(&self.settings.time_columns);
+            let description = describe(&session).await?;
+            let (schema, problems) = description.schema(&self.settings.time_columns, &self.schema);
             problems.into_iter().for_each(|problem| self.warn_once(problem + "; the write time is taken"));
-            self.adopt(schema);
+            self.adopt(schema, &description.with_cdc());
         }
         (self.session, self.version) = (Some(session), version);
         Ok(())
@@ -196,9 +199,14 @@ impl Catalog {
         }
     }
 
-    fn adopt(&mut self, newer: Schema) {
-        for id in self.schema.keys().filter(|id| !newer.contains_key(*id)) {
-            self.dropped.entry(*id).or_insert_with(SystemTime::now);
+    fn adopt(&mut self, newer: Schema, with_cdc: &BTreeSet<Uuid>) {
+        let (now, mut leaving) = (SystemTime::now(), std::mem::take(&mut self.leaving));
+        for (id, table) in &self.schema {
+            let until = match newer.contains_key(id) {
+                false => Some(now + KEPT_AFTER_DROP),
+                true => (table.role == Role::Forwarded && !with_cdc.contains(id)).then_some(now),
+            };
+            self.leaving.extend(until.map(|until| (*id, leaving.remove(id).unwrap_or(until))));
         }
         let is_saved = |table: &Table| matches!(table.role, Role::Forwarded | Role::Walked);
         for (id, table) in newer {
@@ -211,7 +219,6 @@ impl Catalog {
             {
                 info!(path = table.path, "following a table");
             }
-            self.dropped.remove(&id);
             self.schema.insert(id, table);
         }
         if self.schema.values().all(|table| table.role != Role::Forwarded) {
@@ -219,8 +226,9 @@ impl Catalog {
         }
     }
 
-    pub fn forget_dropped(&mut self, read_until: SystemTime) {
-        for (id, _) in self.dropped.extract_if(.., |_, missed| *missed + KEPT_AFTER_DROP < read_until) {
+    /// A table that still exists is met again as an unknown one, and then gets its new role.
+    pub fn forget_leaving(&mut self, read_until: SystemTime) {
+        for (id, _) in self.leaving.extract_if(.., |_, until| *until < read_until) {
             self.schema.remove(&id);
             self.unsaved.insert(id, None);
         }

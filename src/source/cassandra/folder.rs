@@ -33,8 +33,8 @@ pub fn if_there<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
         .or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(cause) })
 }
 
-/// By segment id.
-pub fn list(dir: &Path) -> io::Result<BTreeMap<u64, Listed>> {
+/// By segment id. `counts_links` is set once a file shows that the file system does, which not all do.
+pub fn list(dir: &Path, counts_links: &mut bool) -> io::Result<BTreeMap<u64, Listed>> {
     let mut segments = BTreeMap::<u64, Listed>::new();
     for entry in std::fs::read_dir(dir)? {
         let entry = entry?;
@@ -45,13 +45,15 @@ pub fn list(dir: &Path) -> io::Result<BTreeMap<u64, Listed>> {
         }
     }
     // Newest first, so that no segment is seen to be further than an older one was then.
-    for (newer, listed) in segments.values_mut().rev().enumerate() {
+    for listed in segments.values_mut().rev() {
         let metadata = listed.log.as_ref().map(|log| if_there(log.metadata())).transpose()?.flatten();
         let index = listed.index.as_ref().map(|index| if_there(std::fs::read(index))).transpose()?.flatten();
         listed.len = metadata.as_ref().map_or(0, |metadata| metadata.len());
+        let links = metadata.map_or(0, |metadata| metadata.nlink());
+        *counts_links |= links > 1;
         listed.extent = match index {
-            // Cassandra has dropped the original. The newest two can be in use, and some file systems count no links.
-            _ if newer >= 2 && metadata.is_some_and(|metadata| metadata.nlink() == 1) => Extent::Final,
+            // Cassandra has dropped the original.
+            _ if *counts_links && links == 1 => Extent::Final,
             Some(index) => extent(&String::from_utf8_lossy(&index)),
             None => Extent::Unindexed,
         };

@@ -37,7 +37,15 @@ const MAX_REMEMBERED: usize = 1024;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Progress {
     At(Position),
+    /// It is counted as a gap, but may come back, as when a volume was not mounted.
+    Missing(Position),
     Finished,
+}
+
+impl Progress {
+    fn position(self) -> Option<Position> {
+        if let Self::At(at) | Self::Missing(at) = self { Some(at) } else { None }
+    }
 }
 
 /// What is known of the schema in this round. All that a round reads was written before it began.
@@ -61,6 +69,7 @@ struct Tailer {
     is_in_doubt: bool,
     /// What is there now is not wanted.
     is_skipping: bool,
+    counts_links: bool,
     unknown_tables: BTreeSet<Uuid>,
     stop: CancellationToken,
     failures: Throttle,
@@ -119,6 +128,7 @@ impl Tailer {
             decoder: Decoder::new(settings.precision),
             freshness: Freshness::Earlier,
             is_in_doubt: true,
+            counts_links: false,
             is_skipping: is_first_run && settings.start == Start::End,
             settings,
             metrics,
@@ -131,21 +141,22 @@ impl Tailer {
         })
     }
 
-    fn run(mut self, bell: &Bell, mut first_attempt: Option<oneshot::Sender<anyhow::Error>>) {
+    fn run(mut self, bell: &Bell, first_attempt: Option<oneshot::Sender<anyhow::Error>>) {
         info!(dir = %self.settings.dir.display(), "reading Cassandra's commit log");
         let rung = bell.clone();
         let (mut watcher, mut is_watching) = (watcher(move |_| rung.ring()), false);
-        if !self.is_skipping {
-            self.intake.mark(FORMAT_KEY, FORMAT.into());
-            first_attempt = None;
-        }
+        // Only now: if it fails, what is not skipped yet is forwarded.
+        let _told_by_the_next_round = self.is_skipping.then(|| self.round());
+        self.is_skipping = false;
+        self.intake.mark(FORMAT_KEY, FORMAT.into());
+        let _told_by_the_next_round = self.intake.sync();
+        drop(first_attempt);
         while !self.stop.is_cancelled() {
             if let Some(watcher) = watcher.as_mut().filter(|_| !is_watching) {
                 is_watching = watcher.watch(&self.settings.dir, RecursiveMode::NonRecursive).is_ok();
             }
             let outcome = self.round();
             self.metrics.source.up.set(outcome.is_ok().into());
-            first_attempt.take();
             match outcome {
                 Err(cause) if cause.is::<Closed>() => return,
                 Err(cause) if !self.stop.is_cancelled() => {
@@ -175,7 +186,8 @@ impl Tailer {
     /// A segment that cannot be read holds back the later ones, which keeps the order.
     fn round(&mut self) -> anyhow::Result<()> {
         let (began, dir) = (SystemTime::now(), &self.settings.dir);
-        let listing = folder::list(dir).with_context(|| format!("cannot read {}", dir.display()))?;
+        let listing = folder::list(dir, &mut self.counts_links)
+            .with_context(|| format!("cannot read {}", dir.display()))?;
         self.freshness = Freshness::Earlier;
         self.metrics.size.set(listing.values().map(|listed| listed.len as i64).sum());
         self.forget_missing(&listing);
@@ -190,28 +202,24 @@ impl Tailer {
             self.follow(*id, listed).with_context(|| format!("segment {id}"))?;
             self.metrics.lag.sub(unread - self.unread(*id, listed));
         }
-        if self.is_skipping && is_caught_up && !self.stop.is_cancelled() {
-            self.is_skipping = false;
-            self.intake.mark(FORMAT_KEY, FORMAT.into());
-            self.intake.sync()?;
-        }
         self.intake.commit()?;
         let watched = self.catalog.watch();
         self.save_tables()?;
         watched.map_err(anyhow::Error::msg)?;
         if let Some(until) = began.checked_sub(self.catalog.delay).filter(|_| is_caught_up) {
-            self.catalog.forget_dropped(until);
+            self.catalog.forget_leaving(until);
             self.intake.hearing.caught_up_to(until);
         }
         Ok(())
     }
 
+    /// `None` once it is finished.
+    fn position(&self, id: u64) -> Option<Position> {
+        self.segments.get(&id).map_or(Some(Position::default()), |progress| progress.position())
+    }
+
     fn unread(&self, id: u64, listed: &Listed) -> i64 {
-        let at = match self.segments.get(&id) {
-            Some(Progress::Finished) => return 0,
-            Some(Progress::At(at)) => *at,
-            None => Position::default(),
-        };
+        let Some(at) = self.position(id) else { return 0 };
         (match listed.extent {
             Extent::UpTo(end) => end.saturating_sub(at.logical),
             Extent::Final => listed.len.saturating_sub(at.marker),
@@ -233,7 +241,7 @@ impl Tailer {
     fn forget_missing(&mut self, listing: &BTreeMap<u64, Listed>) {
         let is_gone = |id: &u64| !listing.contains_key(id);
         let unfinished =
-            self.segments.iter().filter(|(id, progress)| **progress != Progress::Finished && is_gone(id));
+            self.segments.iter().filter(|(id, progress)| matches!(progress, Progress::At(_)) && is_gone(id));
         for id in Vec::from_iter(unfinished.map(|(id, _)| *id)) {
             self.vanished(id);
         }
@@ -245,9 +253,11 @@ impl Tailer {
     }
 
     fn vanished(&mut self, id: u64) {
-        self.metrics.vanished.inc();
-        error!(segment = id, "gap: a segment was deleted before it was read to its end");
-        self.note(id, Progress::Finished);
+        if !matches!(self.segments.get(&id), Some(Progress::Missing(_))) {
+            self.metrics.vanished.inc();
+            error!(segment = id, "gap: a segment was deleted before it was read to its end");
+            self.note(id, Progress::Missing(self.position(id).unwrap_or_default()));
+        }
     }
 
     fn note(&mut self, id: u64, progress: Progress) {
@@ -256,12 +266,10 @@ impl Tailer {
     }
 
     fn follow(&mut self, id: u64, listed: &Listed) -> anyhow::Result<()> {
-        let progress = self.segments.get(&id).copied();
         let is_wanted = listed.extent == Extent::Final || self.unread(id, listed) > 0;
-        if is_wanted && progress != Some(Progress::Finished) {
+        if let Some(at) = self.position(id).filter(|_| is_wanted) {
             // Segments without CDC vanish, and with them any sign of a changed schema.
-            self.is_in_doubt |= progress.is_none();
-            let at = if let Some(Progress::At(at)) = progress { at } else { Position::default() };
+            self.is_in_doubt |= !self.segments.contains_key(&id);
             let file = listed.log.as_ref().map(|path| if_there(File::open(path))).transpose()?.flatten();
             match file.zip(listed.log.as_ref()) {
                 Some((file, path)) => {
@@ -270,12 +278,13 @@ impl Tailer {
                 None if listed.index.is_some() => self.vanished(id),
                 None => {}
             }
-            if self.segments.get(&id) == Some(&Progress::Finished) {
+            if self.position(id).is_none() {
                 self.intake.sync()?;
             }
         }
+        let is_done = self.position(id).is_none() && listed.extent == Extent::Final;
         if self.settings.release
-            && self.segments.get(&id) == Some(&Progress::Finished)
+            && (is_done || listed.log.is_none())
             && let Err(cause) = folder::release(listed)
         {
             self.complain(&anyhow!("cannot delete segment {id}, which is read: {cause}"));

@@ -39,6 +39,8 @@ pub(super) struct Member {
     /// It holds what the group has given it, be that nothing.
     pub has_joined: AtomicBool,
     pub rebalances: AtomicU64,
+    /// Reading must not go on after it, or later offsets would pass what was lost.
+    pub failure: Mutex<Option<anyhow::Error>>,
     pub runtime: Handle,
     pub span: Span,
     pub warnings: Throttle,
@@ -94,7 +96,7 @@ impl ConsumerContext for Member {
         self.hearing.down();
         self.rebalances.fetch_add(1, Relaxed);
         let Rebalance::Revoke(revoked) = rebalance else { return };
-        let _the_next_owner_reads_it_again = self.finish(client);
+        *self.failure.lock() = self.finish(client).err();
         // A late one would move the offset back, if the partition came to us again.
         self.inbox
             .lock()
@@ -110,7 +112,11 @@ impl ConsumerContext for Member {
             Rebalance::Revoke(partitions) => ("partitions are revoked", partitions),
             Rebalance::Error(cause) => return warn!(parent: &self.span, %cause, "a rebalance failed"),
         };
-        self.has_joined.fetch_or(matches!(rebalance, Rebalance::Assign(_)), Relaxed);
+        if let Rebalance::Assign(_) = rebalance {
+            self.has_joined.store(true, Relaxed);
+            // A partition that left us while it was paused comes back paused.
+            let _paused_again_if_need_be = client.resume(partitions);
+        }
         self.metrics.partitions.set(client.assignment().map_or(0, |all| all.count() as i64));
         if partitions.count() > 0 {
             self.metrics.reassignments.inc();

@@ -116,12 +116,22 @@ impl Reader {
     }
 
     fn be_member(&mut self, runtime: &Handle, stop: &CancellationToken) -> anyhow::Result<()> {
-        let (hearing, (reporter, has_joined, rebalances, warnings)) =
+        let (hearing, (reporter, has_joined, rebalances, failure, warnings)) =
             (self.inbox.lock().intake.hearing.clone(), Default::default());
         let (inbox, metrics, runtime, span) =
             (self.inbox.clone(), self.metrics.1.clone(), runtime.clone(), Span::current());
-        let member =
-            Member { inbox, hearing, metrics, reporter, has_joined, rebalances, runtime, span, warnings };
+        let member = Member {
+            inbox,
+            hearing,
+            metrics,
+            reporter,
+            has_joined,
+            rebalances,
+            failure,
+            runtime,
+            span,
+            warnings,
+        };
         let client = self.settings.client_config(&self.source)?.create_with_context(member);
         let (client, mut surveys): (Arc<Client>, _) =
             (Arc::new(client.map_err(kafka::invalid)?), Surveys::default());
@@ -183,6 +193,7 @@ impl Reader {
             }
             is_paused = !has_room;
             self.take_all_at_hand(client, if has_unsynced { BUSY_POLL } else { IDLE_POLL })?;
+            member.failure.lock().take().map_or(Ok(()), Err)?;
             member.runtime.block_on(self.inbox.lock().close_group())?;
             self.survey(client, surveys)?;
         }
@@ -228,13 +239,23 @@ impl Reader {
     /// Vouches for a time once all that the brokers had by then is read.
     fn survey(&mut self, client: &Arc<Client>, surveys: &mut Surveys) -> anyhow::Result<()> {
         let (member, rebalances) = (client.context(), client.context().rebalances.load(Relaxed));
+        let is_current = |survey: &Survey| survey.rebalances == rebalances && member.has_joined.load(Relaxed);
+        surveys.open.take_if(|survey| !is_current(survey));
         if let Some(ended) = surveys.running.take_if(|running| running.is_finished()) {
             match ended.join().ok().context("a survey failed")? {
                 Ok(survey) => {
                     member.reporter.clear();
                     member.metrics.lag.set(survey.unread(client)?);
-                    surveys.open.get_or_insert(survey);
-                    self.report(Ok(()));
+                    self.report(
+                        survey
+                            .missing_topic
+                            .as_ref()
+                            .map_or(Ok(()), |topic| bail!("there is no topic {topic}")),
+                    );
+                    if is_current(&survey) {
+                        member.hearing.assign(survey.assignment.clone());
+                        surveys.open = Some(survey.after(surveys.open.take()));
+                    }
                 }
                 Err(cause) => {
                     member.hearing.down();
@@ -242,11 +263,9 @@ impl Reader {
                 }
             }
         }
-        surveys.open.take_if(|survey| survey.rebalances != rebalances || !member.has_joined.load(Relaxed));
         if let Some(survey) =
             surveys.open.take_if(|survey| survey.unread(client).is_ok_and(|unread| unread == 0))
         {
-            member.hearing.assign(survey.assignment);
             member.hearing.caught_up_to(survey.time);
         }
         surveys.is_asked_for |= member.hearing.asked().now_or_never().is_some();

@@ -1,16 +1,16 @@
 //! Asks the brokers where the partitions end. The calls block.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use anyhow::anyhow;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::member::Client;
-use crate::model::{Assignment, Share};
+use crate::model::{Assignment, Share, clock_at};
 use crate::net::kafka::{TIMEOUT, partition_count};
 
 /// Our partitions as they were at one time.
@@ -18,17 +18,21 @@ pub(super) struct Survey {
     pub time: SystemTime,
     pub rebalances: u64,
     pub assignment: Assignment,
-    /// Topic, partition, where reading begins if nothing was read yet, and the end.
-    extents: Vec<(String, i32, i64, i64)>,
+    pub missing_topic: Option<String>,
+    /// By topic and partition: where reading begins at the earliest, and the end.
+    extents: BTreeMap<(String, i32), Range<i64>>,
 }
 
 impl Survey {
     pub fn take(client: &Client, source: &str, topics: &[String]) -> anyhow::Result<Self> {
         let (time, rebalances) = (SystemTime::now(), client.context().rebalances.load(Relaxed));
-        let (ours, mut assignment) = (client.assignment()?, Assignment::default());
+        let (ours, mut missing_topic, mut extents) = (client.assignment()?, None, BTreeMap::new());
+        let mut assignment = Assignment { since: clock_at(time), ..Assignment::default() };
         for topic in topics {
-            let count = partition_count(client.client(), topic)?
-                .ok_or_else(|| anyhow!("there is no topic {topic}"))?;
+            let count = partition_count(client.client(), topic)?.unwrap_or_else(|| {
+                missing_topic = Some(topic.clone());
+                0
+            });
             let own =
                 BTreeSet::from_iter(ours.elements_for_topic(topic).iter().map(|one| one.partition() as u32));
             let foreign = (0..count).filter(|partition| !own.contains(partition));
@@ -36,31 +40,34 @@ impl Survey {
             assignment.topics.push((count, own.into_iter().collect()));
         }
         assignment.foreign.sort_unstable();
-        let mut extents = Vec::new();
         if ours.count() > 0 {
-            let (ends, positions) = (edges(client, &ours, Offset::End)?, client.position()?);
-            let mut starts = Vec::new();
-            if positions.elements().iter().any(|one| !matches!(one.offset(), Offset::Offset(_))) {
-                starts = vec![
-                    edges(client, &ours, Offset::Beginning)?,
-                    client.committed_offsets(ours.clone(), TIMEOUT)?,
-                ];
-            }
+            let (ends, oldest) =
+                (edges(client, &ours, Offset::End)?, edges(client, &ours, Offset::Beginning)?);
+            let committed = client.committed_offsets(ours, TIMEOUT)?;
             for end in ends.elements() {
                 end.error()?;
-                let offset = |list| offset_in(list, end.topic(), end.partition());
-                let start = starts.iter().map(offset).max().unwrap_or(0);
-                extents.push((end.topic().into(), end.partition(), start, offset(&ends)));
+                let [oldest, committed, next] =
+                    [&oldest, &committed, &ends].map(|list| offset_in(list, end.topic(), end.partition()));
+                extents.insert((end.topic().into(), end.partition()), oldest.max(committed)..next);
             }
         }
-        Ok(Self { time, rebalances, assignment, extents })
+        Ok(Self { time, rebalances, assignment, missing_topic, extents })
+    }
+
+    /// An earlier one that is still being read stands, less what Kafka has deleted since.
+    pub fn after(self, earlier: Option<Self>) -> Self {
+        let Some(mut earlier) = earlier else { return self };
+        for (partition, extent) in &mut earlier.extents {
+            extent.start = self.extents.get(partition).map_or(extent.end, |now| now.start);
+        }
+        earlier
     }
 
     /// How many of the records that there were are still to be read.
     pub fn unread(&self, client: &Client) -> KafkaResult<i64> {
         let positions = client.position()?;
-        let unread = |(topic, partition, start, end): &(String, i32, i64, i64)| {
-            (end - offset_in(&positions, topic, *partition).max(*start)).max(0)
+        let unread = |((topic, partition), extent): (&(String, i32), &Range<i64>)| {
+            (extent.end - offset_in(&positions, topic, *partition).max(extent.start)).max(0)
         };
         Ok(self.extents.iter().map(unread).sum())
     }
@@ -95,7 +102,7 @@ pub(super) fn begin_at_end(client: &Client, topic: &str) -> KafkaResult<()> {
     let ends = edges(client, &all, Offset::End)?;
     ends.elements().iter().try_for_each(|one| one.error())?;
     match client.commit(&ends, CommitMode::Sync) {
-        // The group has members, so it has begun.
+        // Only a member may commit for a group that has any.
         Err(KafkaError::ConsumerCommit(Code::UnknownMemberId | Code::RebalanceInProgress)) => Ok(()),
         outcome => outcome,
     }

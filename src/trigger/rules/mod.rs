@@ -15,7 +15,7 @@ use super::expression::{Reading, Scope};
 use super::output::Emitter;
 use super::table::{Place, Table};
 use super::{Arrival, Changed, Definition, Outlet};
-use crate::model::{Assignment, Batch, Column, Heard, Kind, Micros, Point, Share};
+use crate::model::{Assignment, Batch, Column, Heard, Kind, Micros, Point};
 use program::{Alarm, Cause, WATCHED, subject_of};
 use series::{AlertState, Series};
 use step::{Origin, Step};
@@ -121,17 +121,14 @@ impl Rules {
 
     /// Ends the alerts about devices that another process now hears, and waits for expected ones that are ours.
     pub fn reassign(&mut self, assignments: &[Assignment], clock: Micros, outlet: &mut dyn Outlet) {
-        for (place, share) in self.table.shares() {
+        for place in self.table.reassign(assignments) {
+            let is_foreign = self.table.is_foreign(place);
             let Some((key, series)) = self.table.get(place) else { continue };
-            let is_foreign = match share == Share::default() {
-                true if series.is_expected
-                    && series.alert.as_ref().is_none_or(|alert| alert.last().is_none()) =>
-                {
-                    !assignments.is_empty()
-                        && assignments.iter().all(|one| one.is_foreign_key(subject_of(key).0))
-                }
-                _ => assignments.iter().any(|one| one.is_foreign(share)),
-            };
+            let is_unheard =
+                series.is_expected && series.alert.as_ref().is_none_or(|alert| alert.last().is_none());
+            let is_foreign = is_foreign.unwrap_or_else(|| {
+                is_unheard && assignments.iter().all(|one| one.is_foreign_key(subject_of(key).0))
+            });
             match self.program.watch_of(key).filter(|_| series.is_expected && series.alert.is_none()) {
                 _ if is_foreign && series.alert.is_some() => {
                     series
@@ -149,6 +146,7 @@ impl Rules {
     pub fn tick(&mut self, heard: Heard, outlet: &mut dyn Outlet) {
         let Self { program, table, emitter, .. } = self;
         while let Some(place) = table.pop_due(heard) {
+            let is_foreign = table.is_foreign(place) == Some(true);
             let Some((key, series)) = table.get(place) else { continue };
             let (device, measurement) = subject_of(key);
             let arrival = Arrival::new(heard.until, series.precision);
@@ -156,6 +154,7 @@ impl Rules {
                 &Origin::new(device, measurement, program),
                 series,
                 heard,
+                is_foreign,
             );
             table.settle(place);
         }

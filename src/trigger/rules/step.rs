@@ -95,8 +95,9 @@ impl Step<'_> {
                 };
                 let arguments =
                     arguments.check(&program.needs.aggregates).map_err(|mismatch| ("window", mismatch))?;
-                let mut closed =
-                    |summary: &Summary, first: i64| self.window(origin, summary, first, &mut series.alert);
+                let mut closed = |summary: &Summary, first: i64| {
+                    self.window(origin, summary, first, Some(&mut series.alert))
+                };
                 let window = series.window.get_or_insert_default();
                 window.add(
                     windowing,
@@ -131,7 +132,7 @@ impl Step<'_> {
         Ok(is_kept)
     }
 
-    fn window(&mut self, origin: &Origin<'_>, summary: &Summary, first: i64, alert: &mut AlertSlot) {
+    fn window(&mut self, origin: &Origin<'_>, summary: &Summary, first: i64, alert: Option<&mut AlertSlot>) {
         self.emitter.tally.windows += 1;
         let aggregates = summary.results(&self.program.needs.aggregates);
         let scope = Scope { timestamp: first, aggregates: &aggregates, ..origin.scope() };
@@ -140,7 +141,7 @@ impl Step<'_> {
                 self.emitter.skip(Skip::Having);
                 return Ok(());
             }
-            self.result(origin, &scope, Some(alert))
+            self.result(origin, &scope, alert)
         });
         outcome.unwrap_or_else(|fault| self.mismatch(fault, &scope));
     }
@@ -230,15 +231,16 @@ impl Step<'_> {
         series.alert = AlertState::waiting(self.arrival.clock, after, last);
     }
 
-    /// Does what its timers call for.
-    pub fn quiet(&mut self, origin: &Origin<'_>, series: &mut Series, heard: Heard) {
+    /// Does what its timers call for. A series that another process now hears raises no alert.
+    pub fn quiet(&mut self, origin: &Origin<'_>, series: &mut Series, heard: Heard, is_foreign: bool) {
+        series.alert.take_if(|alert| is_foreign && matches!(**alert, AlertState::Pending { .. }));
         let is_due = |due: Option<Micros>| due.is_some_and(|due| due <= heard.until);
         if is_due(series.window_due(heard.since))
             && let Some((window, windowing)) = series.window.as_mut().zip(self.program.windowing.as_ref())
         {
             let aggregates = &self.program.needs.aggregates;
             window.close_idle(windowing, aggregates, &mut |summary: &Summary, first| {
-                self.window(origin, summary, first, &mut series.alert)
+                self.window(origin, summary, first, (!is_foreign).then_some(&mut series.alert))
             });
         }
         if is_due(series.alert_due(heard.since)) {

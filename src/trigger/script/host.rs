@@ -98,6 +98,13 @@ impl Host {
         std::mem::take(&mut self.effects)
     }
 
+    /// After a timer's call about a device that another process now hears.
+    pub fn withhold_foreign_alerts(&mut self) {
+        if self.table.is_foreign_share(self.arrival.share) {
+            self.effects.retain(|effect| !matches!(effect, Effect::Raise { .. }));
+        }
+    }
+
     /// Refuses a series that would come back to this trigger.
     fn check_way(&self, way: &Way, device: &str, measurement: &str) -> Refusal {
         let added = self.feedback.add_series(&self.trigger, way, device, measurement);

@@ -124,9 +124,9 @@ impl Script {
     /// Ends the alerts about devices that another process now hears.
     pub fn reassign(&mut self, assignments: &[Assignment], clock: Micros, outlet: &mut dyn Outlet) {
         let table = &mut self.host.borrow_mut().table;
-        for (place, share) in table.shares() {
+        for place in table.reassign(assignments) {
             let is_firing = table.get(place).is_some_and(|(_, memory)| memory.firing.is_some());
-            if is_firing && assignments.iter().any(|assignment| assignment.is_foreign(share)) {
+            if is_firing && table.is_foreign(place) == Some(true) {
                 resolve(table.remove(place), None, clock, &mut self.emitter, outlet);
             }
         }
@@ -153,6 +153,7 @@ impl Script {
                         )
                     })
                 });
+                self.host.borrow_mut().withhold_foreign_alerts();
                 if let Err(reason) = conclude(called.unwrap_or(Ok(())), &self.host, &mut self.emitter, outlet)
                 {
                     let points = readings.into_iter().map(|Reading { timestamp, value }| Point {
@@ -171,6 +172,7 @@ impl Script {
     fn close_idle(&self, heard: Heard) -> Option<Idle> {
         let host = &mut *self.host.borrow_mut();
         let place = host.table.pop_due(heard)?;
+        let share = host.table.share(place);
         let (key, memory) = host.table.get(place)?;
         let (open, mut windows) = (memory.window.as_mut()?, Vec::new());
         let (number, series, windowing) = window_of(&host.windows, key)?;
@@ -181,7 +183,7 @@ impl Script {
             number,
             series: series.into(),
             windows,
-            arrival: Arrival::new(heard.until, open.precision),
+            arrival: Arrival { clock: heard.until, precision: open.precision, share },
         };
         host.table.settle(place);
         Some(idle)

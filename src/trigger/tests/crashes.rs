@@ -52,13 +52,13 @@ const LOGICS: [&str; 9] = [
     "script = 't.js'\nstate = { max_size = '4KiB', expire_after = '1m' }",
 ];
 
-fn definition(keys: &str, script: &str) -> StageDefinition {
+pub fn definition(keys: &str, script: &str) -> StageDefinition {
     let has_alerts = keys.contains("alert") || keys.contains("script");
     let sinks = if has_alerts && !keys.contains("sinks") { "sinks = ['out', 'pager']\n" } else { "" };
     load(&trigger(&format!("{sinks}{keys}")), script).unwrap().stages(false).remove("t").unwrap()
 }
 
-fn stage(definition: StageDefinition) -> Stage {
+pub fn stage(definition: StageDefinition) -> Stage {
     Stage::new(definition, &Surroundings::default()).unwrap()
 }
 

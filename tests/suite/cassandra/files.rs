@@ -9,7 +9,11 @@ const ID: &str = "CommitLog-7-1798226041440";
 /// The node gives the schema, under the table id that the segment has.
 pub fn odd_files_in_the_folder_lose_nothing_in_silence(node: &Cassandra) {
     node.cql("CREATE TABLE shop.counts (id int PRIMARY KEY, n counter) WITH cdc = true AND ID = 00000000-0000-4000-8000-000000000009");
-    let source = format!("[sources.db]\n{}dir = 'wal'\nrescan_interval = '50ms'", node.sink());
+    // The node announces another address than the one that we reach it at.
+    let port = Gate::at("127.0.0.2", node.port).port;
+    let source = format!(
+        "[sources.db]\ntype = 'cassandra'\nnodes = ['127.0.0.2:{port}']\ndir = 'wal'\nrescan_interval = '50ms'"
+    );
     let mut sidecar = Sidecar::new(&Sidecar::route(&source, "type = 'stdout'", ""));
     let (dir, bytes) = (
         sidecar.path("wal"),
@@ -31,6 +35,15 @@ pub fn odd_files_in_the_folder_lose_nothing_in_silence(node: &Cassandra) {
         sidecar.wait_for_metric("source_up", 1);
         assert_eq!((sidecar.metric("points_in_total"), listed(&dir).len()), (0.0, 2));
     }
+    // A folder that is away for a while is a gap, but costs nothing once it is back.
+    let first_section_end = u32::from_be_bytes(bytes[20..24].try_into().unwrap());
+    place(ID, None, Some(&(first_section_end + 1).to_string()));
+    sidecar.wait_for_metric("source_lag_bytes", 1);
+    sidecar.stop();
+    fs::rename(&dir, sidecar.path("away")).and_then(|()| fs::create_dir(&dir)).unwrap();
+    sidecar.start();
+    sidecar.wait_for_metric("gaps_total reason=vanished", 1);
+    fs::rename(sidecar.path("away"), &dir).unwrap();
     place(ID, None, Some("1048576\nCOMPLETED"));
     wait_for_files(0);
     assert_eq!(
@@ -44,10 +57,13 @@ pub fn odd_files_in_the_folder_lose_nothing_in_silence(node: &Cassandra) {
     wait_for_files(0);
     assert_eq!(sidecar.metric("points_in_total"), 0.0);
 
-    // A restart of Cassandra leaves an empty one for good. The newest two may be in use.
-    ["CommitLog-7-5", "CommitLog-7-6", "CommitLog-7-7"]
-        .iter()
-        .for_each(|name| place(name, Some(&[0; 4096]), None));
+    // A restart of Cassandra leaves an empty one for good. Those in use have a second link.
+    place("CommitLog-7-5", Some(&[0; 4096]), None);
+    for name in ["CommitLog-7-6.log", "CommitLog-7-7.log"] {
+        fs::write(sidecar.path(name), [0; 4096])
+            .and_then(|()| fs::hard_link(sidecar.path(name), dir.join(name)))
+            .unwrap();
+    }
     wait_for_files(2);
     assert_eq!(sidecar.metric("gaps_total"), 0.0);
 

@@ -113,14 +113,27 @@ fn the_schema_is_followed_and_a_dropped_tables_backlog_is_read_with_the_saved_on
         json!([{"nr": 5}, "u", {"a": 5, "b": 5}]),
     );
     sidecar.stop();
+    node.cql("INSERT INTO ks.later (id, v) VALUES (3, 3)");
+    node.cql("ALTER TABLE ks.later WITH cdc = false");
     let never_seen = "CREATE TABLE ks.brief (id int PRIMARY KEY) WITH cdc = true; INSERT INTO ks.brief (id) VALUES (0); DROP TABLE ks.brief";
     let again = "DROP TABLE ks.t; CREATE TABLE ks.t (name text PRIMARY KEY, v text) WITH cdc = true; INSERT INTO ks.t (name, v) VALUES ('n', '7')";
     format!("UPDATE ks.t SET v = 6 WHERE nr = 6; {never_seen}; {again}")
         .split(';')
         .for_each(|statement| node.cql(statement));
     sidecar.start();
+    expect("", json!([{"id": 3}, "v", 3]));
     expect("", json!([{"nr": 6}, "v", 6]));
     expect("", json!([{"name": "n"}, "v", "7"]));
     assert_eq!((sidecar.metric("gaps_total reason=unknown_table"), sidecar.metric("gaps_total")), (1.0, 1.0));
+
+    let key = "k".repeat(50_000);
+    node.cql("ALTER TABLE ks.t ADD s set<int>");
+    node.cql(&format!(
+        "UPDATE ks.t SET s = s + {{{}}} WHERE name = '{key}'",
+        Vec::from_iter((0..200).map(|n| n.to_string())).join(", ")
+    ));
+    wait_until("each element", || changes.lock().len() == seen + 200);
+    let last = changes.lock().pop().unwrap();
+    assert!(last["device"].as_str().unwrap().len() < 200 && last["key"]["name"] == key);
     files::odd_files_in_the_folder_lose_nothing_in_silence(&node);
 }

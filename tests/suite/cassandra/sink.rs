@@ -47,6 +47,13 @@ fn a_script_copies_every_type_exactly_and_cannot_feed_itself() {
     assert_eq!(sidecar.metric("points_dead_lettered_total"), 0.0);
     sidecar.wait_for_metric("trigger_dead_lettered_total trigger=loop", 40);
     sidecar.wait_for_log("would come back to this trigger");
+
+    let column = types.iter().position(|kind| *kind == "place").unwrap();
+    node.cql("ALTER TYPE ks.place ADD country text");
+    node.cql(&format!("UPDATE ks.original SET v{column} = {{country: 'NO'}} WHERE id = 0"));
+    wait_until("a field that came after the statement was prepared", || {
+        node.select("* FROM ks.copy WHERE id = 0").concat().contains("NO")
+    });
 }
 
 #[test]

@@ -38,7 +38,12 @@ pub struct Gate {
 
 impl Gate {
     pub fn to(server: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::at("127.0.0.1", server)
+    }
+
+    /// On another address of loopback.
+    pub fn at(host: &str, server: u16) -> Self {
+        let listener = TcpListener::bind((host, 0)).unwrap();
         let gate = Self { port: listener.local_addr().unwrap().port(), ..Self::default() };
         let shared = gate.clone();
         std::thread::spawn(move || {

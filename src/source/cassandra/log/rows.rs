@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::ops::Range;
 
+use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::mutation::{self, Bound, Cell, Item, KeyValues, Row, Stamp, WriteTime, Written};
@@ -19,6 +20,10 @@ use crate::model::{
 const UUID_EPOCH: i128 = 0x01b2_1dd2_1381_4000;
 /// Each row repeats its key, so a small entry could otherwise grow without bound.
 const MAX_BATCHES_LEN: usize = 1 << 30;
+/// In a message each change repeats it, so a row whose keys come to more is cut into several.
+const MAX_ROW_LEN: usize = 4 << 20;
+/// A path has at most 4 KiB, so a longer key value is shortened there.
+const MAX_NODE_LEN: usize = 1000;
 
 /// It owns only scratch space, and is kept to save allocations.
 #[derive(Debug, Default)]
@@ -67,7 +72,8 @@ impl Decoder {
                 }
             };
             changes.sort_by_key(|change| change.time);
-            for same_time in changes.chunk_by(|a, b| a.time == b.time) {
+            let max_len = (MAX_ROW_LEN / (self.device.len() + self.key.len())).max(1);
+            for same_time in changes.chunk_by(|a, b| a.time == b.time).flat_map(|all| all.chunks(max_len)) {
                 let row = same_time.iter().map(|Pending { measurement, value, kind, details, .. }| Change {
                     measurement,
                     value: value.borrowed(),
@@ -109,7 +115,12 @@ impl Decoder {
                 self.time = bytes.and_then(|bytes| self.time_in(column, bytes));
             } else {
                 self.device.push('.');
-                self.device.push_str(&path::quote(&value.text()));
+                self.device.push_str(&path::quote(&match value.text() {
+                    text if text.len() > MAX_NODE_LEN => {
+                        format!("{text:.32}~{}", hex::encode(Sha256::digest(&*text))).into()
+                    }
+                    text => text,
+                }));
             }
         }
         self.key.push(b'}');

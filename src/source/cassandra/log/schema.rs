@@ -95,6 +95,7 @@ pub enum Role {
 /// Stored as JSON, since a dropped table's last entries need it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
+    pub keyspace: String,
     pub path: String,
     pub role: Role,
     pub partition_key: Vec<Column>,
@@ -117,10 +118,20 @@ pub struct Column {
 pub type Schema = HashMap<Uuid, Table>;
 
 impl Description {
-    /// Also tells which of the `time_columns` cannot be used, and why.
-    pub fn schema(&self, time_columns: &[ColumnName]) -> (Schema, Vec<String>) {
-        let cdc_tables = self.tables.iter().filter(|table| table.cdc == Some(true));
-        let cdc_keyspaces = BTreeSet::from_iter(cdc_tables.map(|table| &table.keyspace_name));
+    pub fn with_cdc(&self) -> BTreeSet<Uuid> {
+        self.tables.iter().filter(|row| row.cdc == Some(true)).map(|row| row.id).collect()
+    }
+
+    /// What is forwarded in the `former` schema still is. Also tells which of the `time_columns` cannot be used, and why.
+    pub fn schema(&self, time_columns: &[ColumnName], former: &Schema) -> (Schema, Vec<String>) {
+        let is_forwarded = |row: &TableRow| {
+            row.cdc == Some(true) || former.get(&row.id).is_some_and(|table| table.role == Role::Forwarded)
+        };
+        let former_keyspaces =
+            former.values().filter(|table| table.role == Role::Forwarded).map(|table| &table.keyspace);
+        let cdc_tables = self.tables.iter().filter(|row| is_forwarded(row));
+        let cdc_keyspaces =
+            BTreeSet::from_iter(cdc_tables.map(|row| &row.keyspace_name).chain(former_keyspaces));
         let mut columns = BTreeMap::<_, Vec<_>>::new();
         // A name that was dropped and added again stands in both, and the later wins.
         for row in self
@@ -131,20 +142,23 @@ impl Description {
         {
             columns.entry((&row.keyspace_name, &row.table_name)).or_default().push(row);
         }
-        let tables =
-            self.tables.iter().map(|row| (row, row.cdc)).chain(self.views.iter().map(|row| (row, None)));
-        let mut schema =
-            Schema::from_iter(tables.map(|(TableRow { keyspace_name, table_name, id, .. }, cdc)| {
+        let tables = self.tables.iter().chain(&self.views).filter_map(
+            |row @ TableRow { keyspace_name, table_name, id, .. }| {
                 let role = match (keyspace_name.as_str(), table_name.as_str()) {
-                    _ if cdc == Some(true) => Role::Forwarded,
+                    _ if is_forwarded(row) => Role::Forwarded,
                     _ if cdc_keyspaces.contains(keyspace_name) => Role::Walked,
                     ("system_schema", _) | ("system", "local") => Role::Cue,
                     ("system" | "system_auth" | "system_distributed" | "system_traces", _) => Role::System,
                     _ => Role::Skipped,
                 };
-                let rows = columns.remove(&(keyspace_name, table_name)).unwrap_or_default();
-                (*id, self.table(cql::table_path(keyspace_name, table_name), role, rows))
-            }));
+                let table =
+                    self.table(row, role, columns.remove(&(keyspace_name, table_name)).unwrap_or_default());
+                // Otherwise it was dropped between our two questions.
+                (!cdc_keyspaces.contains(keyspace_name) || !table.partition_key.is_empty())
+                    .then_some((*id, table))
+            },
+        );
+        let mut schema = Schema::from_iter(tables);
         let problems = time_columns.iter().filter_map(|name| {
             let path = cql::table_path(&name.keyspace, &name.table);
             let table = schema.values_mut().find(|table| table.path == path && table.role == Role::Forwarded);
@@ -156,9 +170,11 @@ impl Description {
         (schema, problems)
     }
 
-    fn table(&self, path: String, role: Role, mut rows: Vec<&ColumnRow>) -> Table {
+    fn table(&self, row: &TableRow, role: Role, mut rows: Vec<&ColumnRow>) -> Table {
         let (partition_key, clustering, others) = Default::default();
-        let mut table = Table { path, role, partition_key, clustering, others, time_column: None };
+        let (keyspace, path) =
+            (row.keyspace_name.clone(), cql::table_path(&row.keyspace_name, &row.table_name));
+        let mut table = Table { keyspace, path, role, partition_key, clustering, others, time_column: None };
         rows.sort_by_key(|row| row.position);
         for row in rows {
             let user_types = |name: &str| {

@@ -28,11 +28,14 @@ fn dir(run: &str) -> PathBuf {
 fn schema(run: &str, time_columns: &[&str]) -> (Schema, Vec<String>) {
     let description: Description =
         serde_json::from_slice(&std::fs::read(dir(run).join("../schema.json")).unwrap()).unwrap();
-    description.schema(&Vec::from_iter(time_columns.iter().map(|name| name.to_string().try_into().unwrap())))
+    description.schema(
+        &Vec::from_iter(time_columns.iter().map(|name| name.to_string().try_into().unwrap())),
+        &Schema::default(),
+    )
 }
 
 fn segment(run: &str) -> (u64, Vec<u8>) {
-    let (id, listed) = folder::list(&dir(run)).unwrap().pop_first().unwrap();
+    let (id, listed) = folder::list(&dir(run), &mut false).unwrap().pop_first().unwrap();
     assert_eq!(listed.extent, Extent::Final);
     (id, std::fs::read(listed.log.unwrap()).unwrap())
 }
@@ -260,9 +263,10 @@ fn reading_stops_at_the_index_and_goes_on_from_there() {
     for run in RUNS {
         let (segment, mut at, mut read) = (segment(run), Position::default(), Vec::new());
         let (whole, _, end) = entries(&segment, Extent::Final, at);
-        let index =
-            std::fs::read_to_string(folder::list(&dir(run)).unwrap().pop_first().unwrap().1.index.unwrap())
-                .unwrap();
+        let index = std::fs::read_to_string(
+            folder::list(&dir(run), &mut false).unwrap().pop_first().unwrap().1.index.unwrap(),
+        )
+        .unwrap();
         assert_eq!(index, format!("{}\nCOMPLETED", end.logical), "{run}");
         for limit in (0..end.logical).step_by(4999).chain([end.logical]) {
             let (more, damaged, after) = entries(&segment, Extent::UpTo(limit), at);
