@@ -16,7 +16,7 @@ const IN_FLIGHT: usize = 400;
 
 fn main() {
     let (node, usual) = (Cassandra::start(""), Backlog::usual(100));
-    let backlog = Backlog { length: usual.length.div_ceil(2000) * 100, ..usual };
+    let backlog = Backlog { length: usual.length.div_ceil(5000) * 100, ..usual };
     let points = backlog.points();
     for (table, options) in [("warm", ""), ("bare", ""), ("ours", ""), ("logged", "WITH cdc = true")] {
         let columns = "device text, measurement text, at timestamp, value double, PRIMARY KEY ((device, measurement), at)";

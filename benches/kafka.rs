@@ -34,7 +34,7 @@ fn main() {
 fn compare(kafka: &Kafka, backlog: Backlog, format: &str) -> [Comparison; 2] {
     let ([topic, copy], points) = ([0; 2].map(|_| kafka.topic(PARTITIONS)), backlog.points());
     let mut sidecar =
-        Sidecar::forwarding(&format!("{}format = '{format}'", kafka.sink(&topic)), "batch_size = 1000");
+        Sidecar::forwarding(&format!("{}format = '{format}'", kafka.sink(&topic)), "batch_size = 5000");
     backlog.write(&sidecar);
     let written = run_until(&mut sidecar, "points_delivered_total", points);
 

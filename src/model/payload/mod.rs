@@ -1,6 +1,7 @@
 //! Decodes IoTDB's JSON payloads and our own two formats. Pure: bytes in, batches out.
 
 mod decoded;
+mod own;
 mod single;
 #[cfg(test)]
 mod tests;
@@ -58,16 +59,25 @@ fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de R
     <&RawValue>::deserialize(deserializer).map(Some)
 }
 
-/// After an error, what was added to `out` is meaningless: a message counts whole or not at all.
+/// Replaces what `out` holds. After an error that is meaningless: a message counts whole or not at all.
 pub fn decode(payload: &[u8], out: &mut Decoded) -> Result<(), String> {
-    let unreadable = |cause: &dyn std::fmt::Display| format!("not one of the JSON payloads: {cause}");
-    let json = str::from_utf8(without_bom(payload).trim_ascii()).map_err(|cause| unreadable(&cause))?;
+    let json = str::from_utf8(without_bom(payload).trim_ascii()).map_err(unreadable)?;
+    out.clear();
+    own::decode(json, out).map_or_else(|| decode_any(json, out), Ok)
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> String {
+    format!("not one of the JSON payloads: {cause}")
+}
+
+fn decode_any(json: &str, out: &mut Decoded) -> Result<(), String> {
+    out.clear();
     let is_list = json.starts_with('[');
     let objects: Vec<Object<'_>> = match is_list {
         true => serde_json::from_str(json),
         false => serde_json::from_str(json).map(|object| vec![object]),
     }
-    .map_err(|cause| unreadable(&cause))?;
+    .map_err(unreadable)?;
     let (mut number, mut known) = (1, Default::default());
     for run in objects.chunk_by(Object::is_same_row) {
         match run {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use rdkafka::config::RDKafkaLogLevel;
@@ -63,7 +64,7 @@ impl KafkaSink {
         let producer = self.producer().await?;
         let (mut deliveries, mut first_error) = (Vec::new(), None);
         for (key, payload) in records(message) {
-            match producer.send_result(FutureRecord::to(&self.settings.topic).key(&*key).payload(&payload)) {
+            match producer.send_result(FutureRecord::to(&self.settings.topic).key(&*key).payload(&*payload)) {
                 Ok(delivery) => deliveries.push(delivery),
                 Err((error, _)) => first_error = first_error.or(Some(error)),
             }
@@ -142,8 +143,14 @@ impl Drop for KafkaSink {
 }
 
 /// Each key with a JSON array of its objects, in their order.
-fn records(message: &Message) -> Vec<(Cow<'_, str>, Vec<u8>)> {
-    let (mut records, mut places) = (Vec::<(Cow<'_, str>, Vec<u8>)>::new(), HashMap::default());
+fn records(message: &Message) -> Vec<(Cow<'_, str>, Bytes)> {
+    let mut objects = message.objects();
+    if let Some((key, opening)) = objects.next().map(key_of)
+        && objects.all(|object| object.starts_with(opening))
+    {
+        return vec![(key, message.body())];
+    }
+    let (mut records, mut places) = (Vec::<(Cow<'_, str>, Vec<&[u8]>)>::new(), HashMap::default());
     let mut last: Option<(&[u8], usize)> = None;
     for object in message.objects() {
         let place = match last.filter(|(opening, _)| object.starts_with(opening)) {
@@ -158,13 +165,15 @@ fn records(message: &Message) -> Vec<(Cow<'_, str>, Vec<u8>)> {
                 place
             }
         };
-        if let Some((_, payload)) = records.get_mut(place) {
-            payload.push(if payload.is_empty() { b'[' } else { b',' });
-            payload.extend_from_slice(object);
+        if let Some((_, parts)) = records.get_mut(place) {
+            parts.extend([if parts.is_empty() { b"[" } else { b"," }, object]);
         }
     }
-    records.iter_mut().for_each(|(_, payload)| payload.push(b']'));
-    records
+    let joined = |(key, mut parts): (_, Vec<&[u8]>)| {
+        parts.push(b"]");
+        (key, parts.concat().into())
+    };
+    records.into_iter().map(joined).collect()
 }
 
 /// An object's device or an alert's labels, and the start of the object that settles them.
