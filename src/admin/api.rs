@@ -23,7 +23,7 @@ use utoipa::{Modify, OpenApi};
 use super::listener::Peer;
 use super::login::Logins;
 use crate::control::wire::{
-    Chosen, Letter, LetterList, LetterPage, Line, Problem, ReplayRequest, Reply, Settled, SqlRequest,
+    Chosen, Letter, LetterList, LetterPage, Line, Problem, ReplayRequest, Reply, Settled, SqlRequest, Status,
 };
 use crate::control::{Answer, Caller, Control, Job, Lines, Refusal};
 use crate::runtime::STACK_LEN;
@@ -38,7 +38,7 @@ type Answered<T = Response> = Result<T, Refusal>;
 #[openapi(
     info(title = "afterwrite", description = "Manages a running afterwrite. With no users configured, it needs no login and answers only on loopback."),
     servers((url = "/api/v1")),
-    paths(sql, list_letters, show_letter, resend_letters, drop_letters, replay, description),
+    paths(status, sql, list_letters, show_letter, resend_letters, drop_letters, replay, description),
     modifiers(&Logged),
     security(("password" = []), ("token" = []))
 )]
@@ -56,6 +56,7 @@ impl Modify for Logged {
 
 pub(super) fn routes(control: &Control) -> Router {
     Router::new()
+        .route("/status", get(status))
         .route("/sql", post(sql))
         .route("/dead-letters", get(list_letters))
         .route("/dead-letters/{id}", get(show_letter))
@@ -143,6 +144,18 @@ fn streamed(job: Job) -> Answered {
         Some((Ok::<_, Infallible>(chunks.recv().await?), (chunks, guard)))
     });
     Ok(([(CONTENT_TYPE, LINES_TYPE)], Body::from_stream(body)).into_response())
+}
+
+/// Show the health of sources, triggers and sinks
+#[utoipa::path(get, path = "/status", responses(
+    (status = 200, description = "As far as the caller may see it", body = Status),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn status(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+) -> Answered<Json<Status>> {
+    blocking(move || Ok(control.status(&caller))).await.map(Json)
 }
 
 /// Run a statement

@@ -3,6 +3,7 @@
 //! - `GET /healthz`: 200 while the process runs.
 //! - `GET /readyz`: 200 once the sources have started, 503 before that and during a stop.
 //! - `GET /metrics`
+//! - `GET /`: the status page.
 //! - `/api/v1`: see `api`. Only this needs a login.
 //!
 //! A sink that is down fails neither probe: as a sidecar, our readiness is the database pod's.
@@ -10,6 +11,7 @@
 mod api;
 mod listener;
 mod login;
+mod page;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -36,7 +38,7 @@ impl Readiness {
 }
 
 fn routes(control: &Control, readiness: &Readiness) -> Router {
-    Router::new()
+    page::routes()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready).with_state(readiness.clone()))
         .route("/metrics", get(metrics).with_state(control.clone()))

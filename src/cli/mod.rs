@@ -1,6 +1,8 @@
 //! The commands. Results go to stdout and logs to stderr.
 
 mod check;
+mod health;
+mod init;
 mod logging;
 mod reload;
 mod remote;
@@ -13,7 +15,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::config::{Config, ConfigError};
 use crate::store::VERIFYING_THREAD;
@@ -22,6 +24,8 @@ use crate::store::VERIFYING_THREAD;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Write a first configuration for an IoTDB
+    Init(init::Arguments),
     /// Forward points as the configuration says, until SIGTERM or Ctrl-C
     Run(run::Arguments),
     /// Check a configuration without running it
@@ -39,6 +43,12 @@ enum Command {
     Replay(remote::replay::Arguments),
     /// Print a user's table for the configuration, with a hashed password or a new token
     User(user::Arguments),
+    /// Exit with 0 if afterwrite answers on this machine, for a container's health check
+    Health(health::Arguments),
+    /// Print the JSON Schema of the configuration, for an editor
+    Schema,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(clap::Args)]
@@ -63,6 +73,7 @@ struct BadUsage(String);
 pub fn main() -> ExitCode {
     exit_on_panic();
     let result = match Command::parse() {
+        Command::Init(arguments) => init::init(arguments),
         Command::Run(arguments) => on_one_thread(run::run(arguments)),
         Command::Check(arguments) => on_one_thread(check::check(arguments)),
         Command::Test(arguments) => test::test(arguments),
@@ -71,6 +82,9 @@ pub fn main() -> ExitCode {
         Command::DeadLetters(arguments) => on_one_thread(remote::dead_letters::dead_letters(arguments)),
         Command::Replay(arguments) => on_one_thread(remote::replay::replay(arguments)),
         Command::User(arguments) => user::user(arguments),
+        Command::Health(arguments) => on_one_thread(health::health(arguments)),
+        Command::Schema => writeln!(io::stdout(), "{:#}", crate::config::schema()).map_err(Into::into),
+        Command::Completions { shell } => print_completions(shell),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     let has_no_reader =
@@ -79,6 +93,13 @@ pub fn main() -> ExitCode {
         let _nobody_to_tell = writeln!(io::stderr(), "error: {error:#}");
     }
     ExitCode::from(if error.is::<ConfigError>() || error.is::<BadUsage>() { 2 } else { 1 })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generator panics on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "afterwrite", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// Only the network is served from here. Reading, syncing and matching have threads of their own.

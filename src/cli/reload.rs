@@ -50,6 +50,7 @@ impl Reloader {
             Ok(()) => info!("the configuration is reloaded"),
             Err(ref cause) => {
                 read.add(seen.clone());
+                metrics.last_error.set(&format!("{cause:#}"));
                 error!(
                     cause = format!("{cause:#}"),
                     "the reload has failed; the configuration from before goes on"

@@ -1,5 +1,6 @@
 //! A trigger's `on`, and what follows from it.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Config;
@@ -7,8 +8,9 @@ use crate::model::{Kind, Kinds};
 use crate::setting::Invalid;
 use crate::trigger::{Definition, Findings};
 
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", extend("enum" = ["insert", "delete"]))]
 pub(super) struct Operation(Kind);
 
 impl TryFrom<String> for Operation {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Config;
@@ -30,7 +31,7 @@ pub(super) const KEYS: [&str; 14] = [
 ];
 const MAX_SCRIPT_LEN: u64 = 4 << 20;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub(super) struct Logic {
     #[serde(rename = "where")]
     filter: Option<String>,

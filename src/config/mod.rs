@@ -10,6 +10,7 @@ mod kuiper;
 mod logic;
 mod loops;
 mod places;
+mod schema;
 mod sections;
 mod sink;
 mod source;
@@ -28,6 +29,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use places::{ConfigError, Places};
+pub use schema::schema;
 pub use sections::{General, JournalSettings, LogFormat, LogLevel, LogSettings, WhenFull};
 pub use statements::place_of;
 pub use stores::before_name;
@@ -114,6 +116,11 @@ impl Config {
         });
         let seen = seen.collect::<Result<Vec<_>, _>>()?;
         self.triggers.values_mut().zip(seen).for_each(|(trigger, seen)| trigger.selector.sources = seen);
+        for source in self.sources.values_mut() {
+            if let SourceSettings::Kafka(kafka) = source {
+                kafka.instance_id = kafka.instance_id.take().or_else(|| self.general.instance_id.clone());
+            }
+        }
         let can_wait = !self.sources.is_empty()
             && self.sources.values().all(|source| matches!(source, SourceSettings::Kafka(_)));
         self.general.journal.settle_when_full(can_wait);

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
+use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, de};
 
@@ -10,11 +11,14 @@ use crate::model::Pattern;
 use crate::net::ServerTls;
 use crate::setting::{self, Count, FilePath, Invalid, Period, Size};
 use crate::sink::PoolSizes;
+use crate::source::kafka;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct General {
     pub data_dir: Option<FilePath>,
+    /// For the Kafka sources and streams that have none of their own.
+    pub instance_id: Option<String>,
     #[serde(default = "triggers_folder")]
     pub trigger_root_dir: FilePath,
     #[serde(default = "kuiper_file")]
@@ -33,14 +37,19 @@ pub struct General {
     pub forward: Forward,
     // These are taken out beforehand. They stand here to be suggested for a misspelt name.
     #[serde(default, rename = "sources")]
+    #[schemars(skip)]
     _sources: IgnoredAny,
     #[serde(default, rename = "sinks")]
+    #[schemars(skip)]
     _sinks: IgnoredAny,
     #[serde(default, rename = "triggers")]
+    #[schemars(skip)]
     _triggers: IgnoredAny,
     #[serde(default, rename = "streams")]
+    #[schemars(skip)]
     _streams: IgnoredAny,
     #[serde(default, rename = "users")]
+    #[schemars(skip)]
     _users: IgnoredAny,
 }
 
@@ -57,12 +66,13 @@ impl General {
         if self.journal.max_size.0 < 64 << 10 {
             return Err(Invalid::new("journal.max_size", "must be at least 64KiB"));
         }
+        self.instance_id.iter().try_for_each(|id| kafka::check_instance_id(id))?;
         self.forward.batch_bytes.within("forward.batch_bytes", BATCH_BYTES.0, BATCH_BYTES.1)?;
         self.shutdown_timeout.positive("shutdown_timeout").map(drop)
     }
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     #[serde(deserialize_with = "address")]
@@ -81,7 +91,7 @@ fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::
     first.ok_or_else(|| de::Error::custom("expected an address and a port, such as \"0.0.0.0:9667\""))
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogSettings {
     #[serde(deserialize_with = "setting::any_case")]
@@ -90,7 +100,7 @@ pub struct LogSettings {
     pub format: LogFormat,
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {
     Error,
@@ -100,7 +110,7 @@ pub enum LogLevel {
     Debug,
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     #[default]
@@ -108,7 +118,7 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JournalSettings {
     pub max_size: Size,
@@ -143,7 +153,7 @@ impl JournalSettings {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WhenFull {
     #[default]
@@ -151,7 +161,7 @@ pub enum WhenFull {
     Block,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeadLetterSettings {
     pub max_size: Size,
@@ -165,7 +175,7 @@ impl Default for DeadLetterSettings {
     }
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Forward {
     pub(super) queue_number: QueueNumber,

@@ -1,5 +1,6 @@
 //! A sink's table.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::connections::{with_cluster, with_nodes};
@@ -12,8 +13,8 @@ use crate::sink::{SinkKind, SinkSettings, alertmanager, cassandra, http, kafka};
 /// IoTDB's default limit for a whole packet is 1 MiB.
 const IOTDB_MESSAGE_SIZE: &str = "1MB";
 
-#[derive(Deserialize)]
-struct Common {
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Common {
     #[serde(default, deserialize_with = "setting::some_any_case")]
     format: Option<Format>,
     #[serde(default, deserialize_with = "setting::some_any_case")]
@@ -22,8 +23,8 @@ struct Common {
     feeds: Option<Vec<String>>,
 }
 
-#[derive(Deserialize)]
-struct Alertmanager {
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Alertmanager {
     #[serde(deserialize_with = "setting::list")]
     endpoints: Vec<String>,
     #[serde(default = "Period::seconds::<30>")]

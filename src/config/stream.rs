@@ -1,5 +1,6 @@
 //! A stream's table, which makes a source.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::logic::read_within;
@@ -37,7 +38,7 @@ pub struct StreamInfo {
     pub warnings: Vec<String>,
 }
 
-#[derive(Default, Clone, Copy, PartialEq, Deserialize)]
+#[derive(Default, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Format {
     #[default]
@@ -47,7 +48,7 @@ enum Format {
     Binary,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
     #[default]
@@ -55,8 +56,8 @@ enum Kind {
     Kafka,
 }
 
-#[derive(Deserialize)]
-struct Written {
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Written {
     fields: Option<String>,
     #[serde(deserialize_with = "setting::list")]
     datasource: Vec<String>,

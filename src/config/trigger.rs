@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::events::{self, Operation};
@@ -68,7 +69,7 @@ impl Trigger {
     }
 }
 
-#[derive(Default, PartialEq, Deserialize)]
+#[derive(Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Event {
     #[serde(alias = "before insert", alias = "before_insert")]
@@ -103,9 +104,9 @@ impl QueueSettings {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+pub(super) struct Written {
     path: Pattern,
     #[serde(default, deserialize_with = "setting::any_case")]
     event: Event,

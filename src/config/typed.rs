@@ -9,7 +9,7 @@ use super::tree::Table;
 use crate::setting::{FilePath, Invalid, suggest};
 
 /// Each of these has a twin, with `_file` after its name.
-const SECRETS: [&str; 10] = [
+pub(super) const SECRETS: [&str; 10] = [
     "password",
     "password_hash",
     "token",

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use argon2::password_hash::phc::PasswordHash;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
@@ -69,9 +70,9 @@ pub fn token_hash(token: &str) -> [u8; 32] {
     Sha256::digest(token).into()
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+pub(super) struct Written {
     password_hash: Option<Secret>,
     token: Option<Secret>,
     token_hash: Option<Secret>,
@@ -79,7 +80,7 @@ struct Written {
     grants: BTreeMap<String, Names>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Names(#[serde(deserialize_with = "setting::list")] Vec<String>);
 
 pub(super) fn read(table: Table) -> Result<User, Invalid> {

@@ -11,6 +11,7 @@ mod lines;
 mod query;
 mod refusal;
 mod replay;
+mod status;
 mod streams;
 mod triggers;
 pub mod wire;
@@ -70,6 +71,7 @@ pub struct Control {
     storage: Storage,
     watchers: Watchers,
     until: Until,
+    started: Instant,
     /// Keeps two callers from sending the same dead letter.
     letters_in_hand: Arc<Mutex<()>>,
     replays: Arc<Semaphore>,
@@ -106,6 +108,7 @@ impl Control {
             state: Arc::new(Some(State { runtime, tidy: None }).into()),
             view: Arc::new(Arc::new(view.clone()).into()),
             files: Arc::new(files.into()),
+            started: Instant::now(),
             letters_in_hand: Arc::default(),
             wishes_reload: Arc::default(),
             replays: Semaphore::new(MAX_REPLAYS).into(),

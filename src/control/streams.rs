@@ -77,7 +77,7 @@ impl Control {
         if metrics.source.up.get() == 0 {
             warnings.push(format!(
                 "it is not subscribed yet, and keeps trying: {}",
-                metrics.last_error.get().unwrap_or_default()
+                metrics.source.last_error.get().unwrap_or_default()
             ));
         }
         info!(stream = name, user = caller.name(), "created");
@@ -146,7 +146,7 @@ impl Control {
             ("values_misfit", metrics.misfits.get().into()),
             ("points_in", metrics.source.points_in.get().into()),
             ("points_journalled", metrics.source.journalled.get().into()),
-            ("last_error", metrics.last_error.get().into()),
+            ("last_error", metrics.source.last_error.get().into()),
             ("triggers", seen.into_iter().map(|(name, _)| name.clone()).chain(unseen).collect()),
         ];
         let rows = facts.into_iter().map(|(name, value)| json!({ "name": name, "value": value }));
@@ -163,7 +163,7 @@ impl Control {
                 "name": name,
                 "state": if metrics.source.up.get() == 1 { "up" } else { "down" },
                 "defined_in": if info.is_from_sql { "sql" } else { "file" },
-                "last_error": metrics.last_error.get(),
+                "last_error": metrics.source.last_error.get(),
             })
         });
         let set_aside =

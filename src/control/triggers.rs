@@ -174,6 +174,10 @@ impl Control {
 
     pub(super) fn show_triggers(&self, caller: &Caller) -> Result<Reply, Refusal> {
         caller.require_anywhere(&SEEING)?;
+        Ok(Reply::table(&COLUMNS, self.trigger_rows(caller).into_iter()))
+    }
+
+    pub(super) fn trigger_rows(&self, caller: &Caller) -> Vec<Json> {
         let (view, lags) = (self.view(), self.delivery.measure());
         let visible =
             view.config.triggers.iter().filter(|(_, trigger)| caller.may(&SEEING, &trigger.selector.path));
@@ -218,6 +222,6 @@ impl Control {
         let removed = lags.iter().filter(|(name, lag)| sees_all && is_removed(name) && lag.age > LINGERING).map(|(name, lag)| {
             json!({ "name": name, "state": "removed", "lag_seconds": lag.age.as_secs(), "lag_bytes": lag.bytes })
         });
-        Ok(Reply::table(&COLUMNS, running.chain(set_aside).chain(removed)))
+        running.chain(set_aside).chain(removed).collect()
     }
 }

@@ -157,3 +157,43 @@ pub struct KeptLetter {
     pub id: u64,
     pub reason: String,
 }
+
+/// What the status page shows. Counts are since the start of the process.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Status {
+    pub version: &'static str,
+    pub uptime_seconds: f64,
+    /// Who is logged in.
+    pub user: Option<String>,
+    /// The part of the journal that a sink still needs.
+    pub backlog_bytes: i64,
+    pub journal_max_bytes: i64,
+    /// Set while the journal cannot be written.
+    pub journal_error: Option<String>,
+    pub dead_letters: i64,
+    /// Set while an older configuration runs than the files hold.
+    pub reload_error: Option<String>,
+    pub sources: Vec<Part>,
+    /// Those that SHOW TRIGGERS shows.
+    pub triggers: Vec<Part>,
+    pub sinks: Vec<Part>,
+}
+
+/// A source, a trigger or a sink.
+#[derive(Debug, Default, Serialize, ToSchema)]
+pub struct Part {
+    pub name: String,
+    pub summary: String,
+    /// `up` or `down`, or a state of SHOW TRIGGERS.
+    pub state: String,
+    /// Read by a source, taken by a trigger, or acknowledged by a sink.
+    pub points: u64,
+    /// The age of the oldest point that is not delivered. A source has none.
+    pub lag_seconds: Option<f64>,
+    pub gaps: u64,
+    /// Points that a full journal dropped.
+    pub dropped: u64,
+    pub last_error: Option<String>,
+    /// Whether the caller may stop it now, or start it.
+    pub can_switch: bool,
+}

@@ -132,6 +132,7 @@ impl Writer {
         let mut failed = false;
         while let Err(cause) = self.write(group, head, starts_segment) {
             self.shared.metrics.write_errors.inc();
+            self.shared.metrics.write_error.set(&cause.to_string());
             if !std::mem::replace(&mut failed, true) {
                 error!(dir = %self.shared.dir.display(), %cause, "cannot write the journal; sources wait until it works again");
             }
@@ -146,6 +147,7 @@ impl Writer {
             self.shared.changed.wait_for(&mut state, RETRY_DELAY);
         }
         if failed {
+            self.shared.metrics.write_error.clear();
             info!("the journal can be written again");
         }
         Ok(())

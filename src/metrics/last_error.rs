@@ -1,4 +1,4 @@
-//! What last went wrong with a trigger or a source. It is shown by statements, and not scraped.
+//! What last went wrong with a source, a trigger, a sink, the journal or a reload. It is shown by the API, and not scraped.
 
 use std::sync::Arc;
 
@@ -11,6 +11,10 @@ pub struct LastError(Arc<Mutex<Option<(Timestamp, String)>>>);
 impl LastError {
     pub fn set(&self, cause: &str) {
         *self.0.lock() = Some((Timestamp::now(), format!("{cause:.300}")));
+    }
+
+    pub fn clear(&self) {
+        *self.0.lock() = None;
     }
 
     /// With its time.

@@ -2,12 +2,14 @@
 
 mod last_error;
 mod registry;
+mod totals;
 
 use prometheus::process_collector::ProcessCollector;
 use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntGauge};
 
 pub use last_error::LastError;
 pub use registry::{Labels, Metrics};
+pub use totals::Totals;
 
 use registry::{Labelled, NAMESPACE};
 
@@ -22,6 +24,8 @@ pub struct JournalMetrics {
     pub write_errors: IntCounter,
     pub damaged_bytes: IntCounter,
     pub orphans: IntGauge,
+    /// Set only while writes fail.
+    pub write_error: LastError,
 }
 
 #[derive(Clone)]
@@ -37,6 +41,7 @@ pub struct SourceMetrics {
     pub journalled: IntCounter,
     pub unmatched: IntCounter,
     pub deletes: IntCounter,
+    pub last_error: LastError,
 }
 
 #[derive(Clone)]
@@ -59,7 +64,6 @@ pub struct BrokerMetrics {
     pub dropped_unreadable: IntCounter,
     pub sessions_lost: IntCounter,
     pub misfits: IntCounter,
-    pub last_error: LastError,
 }
 
 /// For a member of a consumer group.
@@ -78,7 +82,6 @@ pub struct CdcMetrics {
     pub unknown_table: IntCounter,
     pub lag: IntGauge,
     pub size: IntGauge,
-    pub last_error: LastError,
 }
 
 /// For one trigger and one of its sinks.
@@ -147,11 +150,13 @@ pub struct ReloadMetrics {
     pub failed: IntCounter,
     pub is_current: IntGauge,
     pub set_aside: IntGauge,
+    pub last_error: LastError,
 }
 
 pub struct SinkMetrics {
     pub up: IntGauge,
     pub latency: Histogram,
+    pub last_error: LastError,
 }
 
 impl Metrics {
@@ -167,6 +172,7 @@ impl Metrics {
         ReloadMetrics {
             succeeded: count("success"),
             failed: count("failure"),
+            last_error: all.last_error(),
             is_current: all.gauge(
                 "config_last_reload_successful",
                 "0 while the files are invalid and an older configuration runs.",
@@ -194,6 +200,7 @@ impl Metrics {
             max_size: all.gauge("journal_max_size_bytes", "The setting journal.max_size."),
             backlog: all.gauge("journal_backlog_bytes", "The part of the journal that a sink still needs."),
             write_errors: all.counter("journal_write_errors_total", "Failed attempts to write the journal."),
+            write_error: all.reason("journal").last_error(),
             damaged_bytes: all
                 .counter("journal_damaged_bytes_total", "Journal bytes passed over as damaged."),
             orphans: all
@@ -230,7 +237,6 @@ impl Metrics {
             unknown_table: source.gaps("unknown_table"),
             lag: source.log_lag(),
             size: source.gauge("source_cdc_size_bytes", "Size of the files in cdc_raw."),
-            last_error: source.last_error(),
         }
     }
 
@@ -262,7 +268,6 @@ impl Metrics {
                 "values_misfit_total",
                 "Values that a lenient stream left out, as they do not fit their type.",
             ),
-            last_error: source.last_error(),
         }
     }
 
@@ -346,6 +351,7 @@ impl Metrics {
             sink.opts("latency_seconds", "From reading a batch's oldest point to its acknowledgement.");
         SinkMetrics {
             up: sink.gauge("sink_up", "0 while the last send has failed."),
+            last_error: sink.last_error(),
             latency: sink.register(latency, |opts| {
                 Histogram::with_opts(HistogramOpts::from(opts).buckets(LATENCY_BUCKETS.into()))
             }),
@@ -361,6 +367,7 @@ impl<'a> Labelled<'a> {
             journalled: self.counter("points_journalled_total", "Points handed to the journal."),
             unmatched: self.filtered("unmatched"),
             deletes: self.counter("deletes_in_total", "Deletes read from a source."),
+            last_error: self.last_error(),
         }
     }
 

@@ -47,6 +47,11 @@ impl Metrics {
         }
     }
 
+    /// Visits each series with its labels and its name. A [`LastError`] has no name.
+    pub(super) fn each(&self, mut visit: impl FnMut(&Labels, &str, &dyn Any)) {
+        self.series.lock().iter().for_each(|((labels, name), series)| visit(labels, name, &*series.value));
+    }
+
     pub(super) fn add(&self, collector: impl Collector + 'static) {
         let _already_there = self.registry.register(Box::new(collector));
     }

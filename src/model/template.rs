@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::io::Write;
 use std::ops::{ControlFlow, Range};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Batch, Batches, Column, DataType, Kind, Precision, Value};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     /// The fixed template.

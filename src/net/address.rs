@@ -2,13 +2,15 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
 use super::is_loopback;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct Address<const DEFAULT_PORT: u16>(Url);
 
 impl<const DEFAULT_PORT: u16> TryFrom<String> for Address<DEFAULT_PORT> {

@@ -10,6 +10,7 @@ use openssl::pkey::PKey;
 use openssl::ssl::{SslConnector, SslConnectorBuilder, SslMethod};
 use openssl::x509::X509;
 use openssl::x509::store::X509StoreBuilder;
+use schemars::JsonSchema;
 use scylla::client::execution_profile::ExecutionProfile;
 use scylla::client::session::{OpenSsl010Config, Session};
 use scylla::client::session_builder::SessionBuilder;
@@ -25,13 +26,14 @@ use crate::setting::{self, Invalid, Secret};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct Nodes {
     #[serde(default = "local_node", deserialize_with = "setting::list")]
     nodes: Vec<Address<9042>>,
     username: Option<String>,
     password: Option<Secret>,
     #[serde(default, deserialize_with = "tls::switch")]
+    #[schemars(extend("type" = ["object", "boolean"]))]
     tls: Option<TlsSettings>,
 }
 

@@ -9,6 +9,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseProducer, DeliveryResult, Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tracing::debug;
 
@@ -41,7 +42,7 @@ const ALIASES: [[&str; 2]; 4] = [
     ["message.timeout.ms", "delivery.timeout.ms"],
 ];
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 enum Mechanism {
     #[default]
     #[serde(rename = "plain")]
@@ -52,7 +53,7 @@ enum Mechanism {
     ScramSha512,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct Cluster {
     #[serde(deserialize_with = "setting::list")]
     pub brokers: Vec<Address<9092>>,
@@ -61,6 +62,7 @@ pub struct Cluster {
     #[serde(default, deserialize_with = "setting::some_any_case")]
     sasl_mechanism: Option<Mechanism>,
     #[serde(default, deserialize_with = "tls::switch")]
+    #[schemars(extend("type" = ["object", "boolean"]))]
     tls: Option<TlsSettings>,
     #[serde(default)]
     properties: BTreeMap<String, Secret>,

@@ -11,6 +11,7 @@ use rumqttc::{
     ConnectReturnCode, ConnectionError, Event, EventLoop, MqttOptions, Packet, QoS, StateError,
     TlsConfiguration, Transport,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::secret_url::is_loopback;
@@ -21,8 +22,9 @@ use crate::setting::{Invalid, Secret};
 pub const MAX_PACKET_LEN: usize = (1 << 28) - 1;
 const CONNECT_TIMEOUT_SECONDS: u64 = 5;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(extend("type" = ["string", "integer"], "enum" = ["at_most_once", "at_least_once", "exactly_once", 0, 1, 2]))]
 pub enum Qos {
     #[serde(rename = "at_most_once", alias = "0")]
     Zero,

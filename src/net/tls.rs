@@ -1,13 +1,14 @@
 //! TLS: which servers to trust, and which certificate to show.
 
 use native_tls::{Certificate, Identity, TlsAcceptor, TlsConnector};
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
 
 use crate::setting::{FilePath, Invalid, Secret};
 
 /// Read with the configuration, so that new content is a changed setting. A fault shows when it is used.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(from = "FilePath")]
 struct PemFile {
     path: FilePath,
@@ -30,7 +31,7 @@ impl PemFile {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TlsSettings {
     /// Takes the place of the system's authorities.
@@ -113,7 +114,7 @@ impl TlsSettings {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ServerTls {
     cert_file: PemFile,

@@ -88,6 +88,7 @@ impl Target {
 
     pub fn dead_lettered(&self, trigger: &str, id: u64, cause: &str) {
         self.refusals.fetch_add(1, Relaxed);
+        self.metrics.last_error.set(cause);
         if self.refusal_logs.allows() {
             warn!(trigger, sink = self.name, id, cause, "a point was refused for good and is dead-lettered");
         }
@@ -96,6 +97,7 @@ impl Target {
     pub fn lane_failed(&self, lane: &Lane, failure: &Failure) {
         self.failing_lanes.fetch_add((!lane.is_failing.swap(true, Relaxed)).into(), Relaxed);
         lane.route.metrics.last_error.set(&format!("{}: {}", self.name, failure.cause()));
+        self.metrics.last_error.set(failure.cause());
         self.metrics.up.set(0);
         if self.failure_logs.allows() {
             self.failure_logged.store(true, Relaxed);

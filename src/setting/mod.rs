@@ -6,6 +6,7 @@ mod secret;
 use std::fmt;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::de::{self, DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -95,8 +96,9 @@ pub fn some_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 }
 
 /// A whole number from 1 to `MAX`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(extend("type" = "integer", "minimum" = 1, "maximum" = MAX))]
 pub struct Count<const MAX: usize>(pub usize);
 
 impl<const MAX: usize> Count<MAX> {
@@ -116,7 +118,7 @@ impl<const MAX: usize> TryFrom<String> for Count<MAX> {
 }
 
 /// A duration with its unit, such as `5ms` or `24h`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Period(pub Duration);
 
@@ -155,8 +157,9 @@ impl From<Period> for String {
 }
 
 /// A number of bytes, such as `512KiB` or `10GB`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(extend("type" = ["string", "integer"]))]
 pub struct Size(pub u64);
 
 impl Size {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use url::{Position, Url};
@@ -25,9 +26,9 @@ const TELLING_WORDS: [&str; 12] = [
 const MIN_SOUGHT_LEN: usize = 4;
 
 /// It does not print.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct Secret(SecretString);
+pub struct Secret(#[schemars(with = "String")] SecretString);
 
 impl Secret {
     pub fn expose(&self) -> &str {

@@ -118,6 +118,19 @@ pub enum SinkKind {
 }
 
 impl SinkSettings {
+    /// Its `type` in the configuration.
+    pub fn kind_name(&self) -> &'static str {
+        match self.kind {
+            SinkKind::Http(_) => "http",
+            SinkKind::Mqtt(_) => "mqtt",
+            SinkKind::Kafka(_) => "kafka",
+            SinkKind::Cassandra(_) => "cassandra",
+            SinkKind::Stdout => "stdout",
+            SinkKind::Iotdb(_) => "iotdb",
+            SinkKind::Alertmanager(_) => "alertmanager",
+        }
+    }
+
     pub fn takes_alerts(&self) -> bool {
         self.format == Format::Alerts
     }

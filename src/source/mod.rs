@@ -21,13 +21,14 @@ pub use watchers::{Seen, Watch, Watchers};
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::model::{Pattern, Precision};
 use crate::stream::{Stream, stream_path};
 
 /// Where reading begins on the first run.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Start {
     Beginning,
@@ -44,6 +45,16 @@ pub enum SourceSettings {
 }
 
 impl SourceSettings {
+    /// Its `type` in the configuration.
+    pub fn kind_name(&self) -> &'static str {
+        match self {
+            Self::IotdbWal(_) => "iotdb_wal",
+            Self::Cassandra(_) => "cassandra",
+            Self::Mqtt(_) => "mqtt",
+            Self::Kafka(_) => "kafka",
+        }
+    }
+
     /// The sink that writes its points to the database.
     pub fn store(&self) -> Option<&String> {
         match self {

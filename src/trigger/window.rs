@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::metrics::Skip;
@@ -19,11 +20,13 @@ const MAX_OVERLAP: i128 = 1_000_000;
 const MAX_FIRST_ROOM: usize = 12;
 
 /// As a user writes it.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct WindowSettings {
+    #[schemars(extend("type" = ["string", "integer"]))]
     size: Option<String>,
     time: Option<String>,
+    #[schemars(extend("type" = ["string", "integer"]))]
     step: Option<String>,
     align: bool,
     idle: Option<String>,

@@ -221,8 +221,9 @@ fn a_partition_that_leaves_while_paused_is_read_when_it_comes_back() {
 fn a_static_member_restarts_without_moving_anything() {
     let (kafka, (receiver, ledger)) = (Kafka::shared(), Receiver::with_ledger());
     let topic = kafka.topic(4);
-    let [stays, mut restarts] =
-        ["a", "b"].map(|id| worker(&kafka, &topic, &format!("instance_id = '{id}'"), &receiver.sink(), ""));
+    let stays = worker(&kafka, &topic, "instance_id = 'a'", &receiver.sink(), "");
+    let source = format!("instance_id = 'b'\n{}", kafka.source(&topic, "start = 'beginning'"));
+    let mut restarts = Sidecar::new(&Sidecar::route(&source, &receiver.sink(), "")).started();
     wait_for_balance(&[&stays, &restarts], 4);
     let before = stays.metric("source_reassignments_total");
     restarts.stop();

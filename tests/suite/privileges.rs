@@ -110,7 +110,8 @@ fn every_route_and_statement_needs_its_privilege_and_no_other() {
         serde_json::from_str(&call(&sidecar, "REPLAY", &("openapi.json", Value::Null)).1).unwrap();
     let described =
         description["paths"].as_object().unwrap().keys().map(|path| path[1..].replace("{id}", "1"));
-    let tried = requests.iter().map(|(_, (route, _))| *route).chain(["openapi.json"]).map(String::from);
+    let tried =
+        requests.iter().map(|(_, (route, _))| *route).chain(["openapi.json", "status"]).map(String::from);
     assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(tried));
     for reference in description.to_string().split("#/components/schemas/").skip(1) {
         assert!(

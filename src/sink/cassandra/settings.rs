@@ -1,5 +1,6 @@
 //! The `cassandra` sink's settings.
 
+use schemars::JsonSchema;
 use scylla::statement::Consistency;
 use serde::Deserialize;
 
@@ -8,7 +9,7 @@ use crate::net::cql::Nodes;
 use crate::setting::{self, Invalid, Period};
 use crate::sql::cql::written_table;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Level {
     One,
@@ -33,7 +34,7 @@ impl From<Level> for Consistency {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     #[serde(skip)]

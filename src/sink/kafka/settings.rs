@@ -1,12 +1,13 @@
 //! The `kafka` sink's settings.
 
 use rdkafka::ClientConfig;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::net::kafka::{Cluster, check_topic};
 use crate::setting::{self, Invalid, Period, Size};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Compression {
     None,
@@ -17,7 +18,7 @@ enum Compression {
     Zstd,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     #[serde(skip)]

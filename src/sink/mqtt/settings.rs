@@ -1,5 +1,6 @@
 //! The `mqtt` sink's settings.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::topic::Topic;
@@ -10,7 +11,7 @@ use crate::setting::{self, Count, Invalid, Period, Secret, Size};
 /// Leaves room in a packet for the longest topic.
 const MAX_MESSAGE_SIZE: u64 = (MAX_PACKET_LEN - (1 << 20)) as u64;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     url: Option<SecretUrl>,
@@ -27,8 +28,9 @@ pub struct Settings {
     pub(super) retain: bool,
     pub(super) pool_size: Option<Count<1000>>,
     #[serde(default = "ten_millis", deserialize_with = "millis_or_period")]
+    #[schemars(extend("type" = ["string", "integer"]))]
     pub(super) reconnect_delay: Period,
-    #[serde(default = "Count::of::<3>")]
+    #[serde(default = "Count::<1000>::of::<3>")]
     pub(super) connect_attempts_max: Count<1000>,
     #[serde(default = "Period::seconds::<30>")]
     pub(super) timeout: Period,

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fmt::Write;
 
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::sink::Message;
@@ -13,7 +14,7 @@ const DEVICE: &str = "{{.device}}";
 const MEASUREMENT: &str = "{{.measurement}}";
 const MAX_LEN: usize = u16::MAX as usize;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Topic(String);
 

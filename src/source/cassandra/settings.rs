@@ -1,5 +1,6 @@
 //! The `cassandra` source's settings.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::log::ColumnName;
@@ -8,7 +9,7 @@ use crate::net::cql::Nodes;
 use crate::setting::{self, FilePath, Period};
 use crate::source::Start;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     #[serde(skip)]

@@ -177,7 +177,7 @@ impl Tailer {
 
     fn complain(&self, cause: &anyhow::Error) {
         let cause = format!("{cause:#}");
-        self.metrics.last_error.set(&cause);
+        self.metrics.source.last_error.set(&cause);
         if self.failures.allows() {
             error!(cause, "cannot follow Cassandra, which refuses writes once cdc_raw is full; trying again");
         }

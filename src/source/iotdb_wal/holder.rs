@@ -11,10 +11,10 @@ use std::time::SystemTime;
 
 use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
-use prometheus::IntGauge;
 use tracing::{info, warn};
 
 use super::databases;
+use crate::metrics::SourceMetrics;
 
 /// A listing that races with a rename can miss the file, so a changed folder is listed until two agree.
 const MAX_LISTINGS: usize = 8;
@@ -91,7 +91,7 @@ pub struct Holder {
     roots: Vec<PathBuf>,
     max_held: u64,
     reports: mpsc::Sender<Report>,
-    up: IntGauge,
+    metrics: SourceMetrics,
     watcher: Option<RecommendedWatcher>,
     watched_roots: BTreeMap<PathBuf, u64>,
     folders: BTreeMap<PathBuf, Folder>,
@@ -105,14 +105,14 @@ impl Holder {
         max_held: u64,
         watcher: Option<RecommendedWatcher>,
         reports: mpsc::Sender<Report>,
-        up: IntGauge,
+        metrics: SourceMetrics,
     ) -> Self {
         let (watched_roots, folders) = Default::default();
         Self {
             roots,
             max_held,
             reports,
-            up,
+            metrics,
             watcher,
             watched_roots,
             folders,
@@ -153,10 +153,13 @@ impl Holder {
             }
         }
         self.release_over_cap();
-        self.up.set(problem.is_none().into());
+        self.metrics.up.set(problem.is_none().into());
         match &problem {
             _ if problem == self.problem => {}
-            Some(problem) => warn!("{problem}"),
+            Some(problem) => {
+                warn!("{problem}");
+                self.metrics.last_error.set(problem);
+            }
             None => info!("the WAL can be read now"),
         }
         self.problem = problem;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::home::Home;
@@ -10,7 +11,7 @@ use crate::model::Precision;
 use crate::setting::{self, FilePath, Invalid, Period, Size};
 use crate::source::Start;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     home: Option<FilePath>,

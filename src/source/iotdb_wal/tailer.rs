@@ -81,7 +81,7 @@ impl Tailer {
             (until == Until::Stopped).then(|| watcher(files_changed.clone(), more.clone())).flatten();
         let (sender, reports) = mpsc::channel();
         let mut holder =
-            Holder::new(plan.dirs.clone(), plan.max_held, watcher, sender, metrics.source.up.clone());
+            Holder::new(plan.dirs.clone(), plan.max_held, watcher, sender, metrics.source.clone());
         holder.scan();
 
         let is_first_run = saved.is_none();

@@ -9,4 +9,4 @@ mod settings;
 mod survey;
 
 pub use reader::Reader;
-pub use settings::Settings;
+pub use settings::{Settings, check_instance_id};

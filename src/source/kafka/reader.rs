@@ -291,7 +291,7 @@ impl Reader {
     }
 
     fn complain(&self, cause: &str) {
-        self.metrics.0.last_error.set(cause);
+        self.metrics.0.source.last_error.set(cause);
         if self.warnings.allows() {
             warn!(cause, "cannot read from Kafka; trying again");
         }

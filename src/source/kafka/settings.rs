@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rdkafka::ClientConfig;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::model::Precision;
@@ -11,7 +12,7 @@ use crate::setting::{self, Invalid, Period, Size};
 use crate::source::{Decoder, Start};
 use crate::stream::Stream;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     #[serde(skip)]
@@ -19,7 +20,7 @@ pub struct Settings {
     #[serde(deserialize_with = "setting::list")]
     pub topics: Vec<String>,
     pub group: Option<String>,
-    instance_id: Option<String>,
+    pub instance_id: Option<String>,
     #[serde(default = "Period::seconds::<45>")]
     session_timeout: Period,
     #[serde(default, deserialize_with = "setting::any_case")]
@@ -32,6 +33,10 @@ pub struct Settings {
     /// Reads the records, in place of the usual payloads.
     #[serde(skip)]
     pub stream: Option<Arc<Stream>>,
+}
+
+pub fn check_instance_id(id: &str) -> Result<(), Invalid> {
+    check_topic("", id).map_err(|_| Invalid::new("instance_id", "has up to 249 letters, digits, . _ and -"))
 }
 
 impl Settings {
@@ -52,8 +57,7 @@ impl Settings {
             return Err(Invalid::new("session_timeout", "must be from 1s to 1h"));
         }
         self.topics.iter().try_for_each(|topic| check_topic("topics", topic))?;
-        let bad_id = |_| Invalid::new("instance_id", "has up to 249 letters, digits, . _ and -");
-        self.instance_id.iter().try_for_each(|id| check_topic("", id).map_err(bad_id))?;
+        self.instance_id.iter().try_for_each(|id| check_instance_id(id))?;
         self.max_message_size.within("max_message_size", 128, 256 << 20)?;
         let session = self.session_timeout.0.as_millis();
         let [session, heartbeat, poll] =
@@ -70,7 +74,7 @@ impl Settings {
             // Also for a new partition and an expired offset. `start` is seen to before the first join.
             ("auto.offset.reset", "earliest"),
             ("queued.max.messages.kbytes", "8192"),
-            ("fetch.queue.backoff.ms", "10"),
+            ("fetch.queue.backoff.ms", "2"),
             // A topic that is made after we start shows only then.
             ("topic.metadata.refresh.interval.ms", "5000"),
         ];

@@ -98,7 +98,7 @@ impl<Ack> Inbox<Ack> {
                 Err(reason) => reason,
             }
         };
-        self.metrics.last_error.set(&reason);
+        self.metrics.source.last_error.set(&reason);
         let origin = Origin::Source { source: self.intake.source.clone(), topic: topic.into(), is_cut };
         self.open.letters.push(DeadLetter { origin, reason, payload: Bytes::copy_from_slice(payload) });
     }
@@ -106,7 +106,7 @@ impl<Ack> Inbox<Ack> {
     fn accept(&mut self, Incoming { topic, payload, share, .. }: Incoming<'_>, misfits: Misfits) {
         if let Some(reason) = misfits.first {
             self.metrics.misfits.inc_by(misfits.count);
-            self.metrics.last_error.set(&reason);
+            self.metrics.source.last_error.set(&reason);
             if self.warnings.allows() {
                 warn!(topic, reason, "a value is left out; strict validation would dead-letter its message");
             }

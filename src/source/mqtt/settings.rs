@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::model::Precision;
@@ -12,7 +13,7 @@ use crate::stream::Stream;
 
 const MAX_TEXT_LEN: usize = u16::MAX as usize;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     url: SecretUrl,

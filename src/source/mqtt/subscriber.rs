@@ -99,7 +99,7 @@ impl Subscriber {
             self.connected_to.lock().take();
             let (Err(cause), Some(dialer)) = (outcome, self.dialers.pop_front()) else { return };
             let cause = format!("{cause:#}");
-            self.inbox.metrics.last_error.set(&cause);
+            self.inbox.metrics.source.last_error.set(&cause);
             if warnings.allows() {
                 warn!(broker = %dialer.broker, cause, "not connected to the broker; trying again");
             }
@@ -244,6 +244,7 @@ impl Subscriber {
                 SubscribeReasonCode::Failure => {
                     self.inbox
                         .metrics
+                        .source
                         .last_error
                         .set(&format!("the broker refuses the subscription to {filter}"));
                     error!(filter, "the broker refuses a subscription; check this user's rights")

@@ -91,7 +91,7 @@ auto_snapshot: false\nwrite_request_timeout: 30s\n{settings}\n"
 
 /// `CASSANDRA_JARS` and `CASSANDRA_JAVA` point the same tests at another release.
 fn launch(dir: &TempDir, port: u16) -> (Process, Session) {
-    let (jars, home) = (jvm::jars("CASSANDRA_JARS", "cassandra-5.0.9"), dir.path().display());
+    let (jars, home) = (super::installed("CASSANDRA_JARS", "cassandra-5.0.9"), dir.path().display());
     let agent = listed(&jars).into_iter().find(|jar| jar.to_string_lossy().contains("/jamm-")).unwrap();
     let mut command = Command::new(std::env::var_os("CASSANDRA_JAVA").unwrap_or("java".into()));
     let packages = [

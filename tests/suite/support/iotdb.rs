@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Process, free_port, http_client, jvm, listed, wait_until};
+use super::{Process, free_port, http_client, listed, wait_until};
 
 /// Small files and buffers, so that a small workload rolls files and splits entries.
 const SETTINGS: &str = "
@@ -165,7 +165,7 @@ impl DataNode {
 
 /// `IOTDB_JARS` points the same tests at another release.
 fn class_path() -> String {
-    let dir = jvm::jars("IOTDB_JARS", "iotdb-2.0.1-beta");
+    let dir = super::installed("IOTDB_JARS", "iotdb-2.0.1-beta");
     let mut jars: Vec<_> = listed(&dir).iter().map(|jar| jar.display().to_string()).collect();
     jars.sort_by_key(|jar| !jar.contains("/iotdb-server-"));
     jars.join(":")

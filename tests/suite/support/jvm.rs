@@ -1,19 +1,8 @@
 //! What the servers that run on Java share.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-
-/// The folder that `variable` names, or else the one that `scripts/install-servers` has filled.
-pub fn jars(variable: &str, installed: &str) -> PathBuf {
-    let read = |name| std::env::var_os(name).map(PathBuf::from);
-    let caches = read("XDG_CACHE_HOME").unwrap_or_else(|| read("HOME").unwrap().join(".cache"));
-    let cache = read("AFTERWRITE_TEST_CACHE").unwrap_or(caches.join("afterwrite-tests"));
-    let dir = read(variable).unwrap_or(cache.join(installed));
-    assert!(dir.is_dir(), "{installed} is not in {}; run scripts/install-servers", dir.display());
-    dir
-}
 
 /// One server for the tests that overlap. It stops with the last of them.
 pub fn shared<T>(slot: &Mutex<Weak<T>>, start: impl FnOnce() -> T) -> Arc<T> {

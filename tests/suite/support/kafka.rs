@@ -173,7 +173,7 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
 
 fn java(dir: &TempDir, arguments: &str) -> Command {
     let mut command = Command::new("java");
-    command.current_dir(dir).arg("-cp").arg(jvm::jars("KAFKA_JARS", "kafka-4.4.0").join("*"));
+    command.current_dir(dir).arg("-cp").arg(super::installed("KAFKA_JARS", "kafka-4.4.0").join("*"));
     command.args(jvm::options(256)).args(arguments.split_whitespace());
     command
 }

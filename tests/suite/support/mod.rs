@@ -30,7 +30,7 @@ pub use jvm::block_on;
 pub use kafka::Kafka;
 pub use mosquitto::Mosquitto;
 pub use points::{Ledger, Point, Received, assert_same_points, point};
-pub use process::Process;
+pub use process::{Process, printed};
 pub use receiver::Receiver;
 pub use sidecar::{Sidecar, afterwrite};
 pub use wal_writer::WalWriter;
@@ -60,6 +60,16 @@ pub fn free_port() -> u16 {
 
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The folder that `variable` names, or else the one that `scripts/install-servers` has filled.
+pub fn installed(variable: &str, name: &str) -> PathBuf {
+    let read = |name| std::env::var_os(name).map(PathBuf::from);
+    let caches = read("XDG_CACHE_HOME").unwrap_or_else(|| read("HOME").unwrap().join(".cache"));
+    let cache = read("AFTERWRITE_TEST_CACHE").unwrap_or(caches.join("afterwrite-tests"));
+    let dir = read(variable).unwrap_or(cache.join(name));
+    assert!(dir.is_dir(), "{name} is not in {}; run scripts/install-servers", dir.display());
+    dir
 }
 
 pub fn fixture(release: &str, path: &str) -> PathBuf {

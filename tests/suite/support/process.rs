@@ -77,6 +77,14 @@ impl Process {
     }
 }
 
+/// Runs it to its end, which must be a success, and returns its stdout.
+#[track_caller]
+pub fn printed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", super::said(&output));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 fn read_lines(
     pipe: impl Read + Send + 'static,
     mut on_line: impl FnMut(&str) + Send + 'static,

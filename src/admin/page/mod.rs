@@ -1,0 +1,31 @@
+//! Serves the status page. Its files hold no data, and so need no login.
+
+use axum::Router;
+use axum::routing::get;
+use hyper::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 8] = [
+    ("/", "text/html; charset=utf-8", include_str!("index.html")),
+    ("/page/style.css", "text/css; charset=utf-8", include_str!("style.css")),
+    ("/page/api.js", SCRIPT, include_str!("api.js")),
+    ("/page/flow.js", SCRIPT, include_str!("flow.js")),
+    ("/page/letters.js", SCRIPT, include_str!("letters.js")),
+    ("/page/live.js", SCRIPT, include_str!("live.js")),
+    ("/page/main.js", SCRIPT, include_str!("main.js")),
+    ("/page/view.js", SCRIPT, include_str!("view.js")),
+];
+const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
+                      frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+pub(super) fn routes() -> Router {
+    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+        let headers = [
+            (CONTENT_TYPE, kind),
+            (CONTENT_SECURITY_POLICY, POLICY),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get((headers, text)))
+    })
+}

@@ -1,0 +1,31 @@
+//! `afterwrite health`
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+
+use super::BadUsage;
+use crate::net::{SecretUrl, root_cause};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where afterwrite listens
+    #[arg(long, env = "AFTERWRITE_URL", hide_env_values = true, default_value = "http://127.0.0.1:9667")]
+    url: String,
+}
+
+pub async fn health(arguments: Arguments) -> anyhow::Result<()> {
+    let url = SecretUrl::try_from(arguments.url).map_err(|problem| BadUsage(format!("--url: {problem}")))?;
+    // A certificate seldom names the loopback address, and nothing is sent or shown.
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .timeout(TIMEOUT)
+        .tls_danger_accept_invalid_certs(url.is_loopback());
+    let answer = client.build()?.get(url.expose().join("healthz")?).send().await;
+    answer
+        .and_then(reqwest::Response::error_for_status)
+        .map(drop)
+        .map_err(|cause| anyhow!("afterwrite does not answer at {url}: {}", root_cause(&cause.without_url())))
+}

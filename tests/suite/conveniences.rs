@@ -1,0 +1,85 @@
+//! `init`, `health`, `schema` and `completions`.
+
+use std::fs;
+use std::process::Command;
+
+use crate::manual::against_schema;
+use crate::support::*;
+
+#[test]
+fn init_writes_a_file_that_forwards_and_never_replaces_one() {
+    let (dir, receiver) = (tempfile::tempdir().unwrap(), Receiver::start());
+    let home = dir.path().join("my \"db\" ${HOME}");
+    fs::create_dir_all(home.join("data/datanode/wal")).unwrap();
+    let init = || {
+        let endpoint = format!("http://127.0.0.1:{}/", receiver.port);
+        afterwrite()
+            .current_dir(&dir)
+            .arg("init")
+            .arg(&home)
+            .args(["--endpoint", &endpoint])
+            .output()
+            .unwrap()
+    };
+    let (without_settings, file) = (init(), dir.path().join("afterwrite.toml"));
+    assert_eq!((without_settings.status.code(), file.exists()), (Some(2), false));
+    assert!(said(&without_settings).contains("has no conf/iotdb-system.properties"));
+
+    fs::create_dir(home.join("conf")).unwrap();
+    fs::write(home.join("conf/iotdb-system.properties"), "").unwrap();
+    assert!(said(&init()).contains("set wal_async_mode_fsync_delay_in_ms=3"));
+    let mut run = afterwrite();
+    run.args(["run", "--config"]).arg(&file).env("AFTERWRITE__ADMIN__LISTEN", "127.0.0.1:0");
+    let mut running = Process::start(&mut run);
+    running.wait_for_log("ready");
+    WalWriter::create(&home.join("data/datanode/wal/root.sg-1")).write("root.sg.d", 7..8);
+    assert_eq!(receiver.accepted.wait_for(1), [point("root.sg.d", "s", 7, 7)]);
+
+    fs::write(&file, "# mine").unwrap();
+    assert_eq!((init().status.code(), &*fs::read_to_string(file).unwrap()), (Some(1), "# mine"));
+}
+
+#[test]
+fn health_tells_whether_it_runs_also_under_tls() {
+    let certificates = Certificates::make();
+    let [cert, key] = ["server.pem", "server.key"].map(|name| certificates.path(name));
+    let tls = format!("admin.tls = {{ cert_file = '{cert}', key_file = '{key}' }}");
+    for (scheme, config) in [("http", ""), ("https", &tls)] {
+        let mut sidecar = Sidecar::new(config).started();
+        let url = format!("{scheme}://{}", sidecar.address);
+        let health = || afterwrite().args(["health", "--url", &url]).output().unwrap().status.code();
+        assert_eq!(health(), Some(0));
+        sidecar.stop();
+        assert_eq!(health(), Some(1));
+    }
+}
+
+/// `manual` holds it against what is right.
+#[test]
+fn the_schema_names_what_is_wrong() {
+    for (config, expected) in [
+        ("data_folder = 'x'", "'data_folder' was unexpected"),
+        ("journal.when_full = 'panic'", "$.journal.when_full"),
+        ("sources.a = { type = 'mqtt', url = 'mqtt://h' }", "'topics' is a required property"),
+        ("sinks.a = { type = 'http', endpoint_file = 'f', topic = 't' }", "'topic' was unexpected"),
+        ("sinks.a.type = 'smtp'", "$.sinks.a.type"),
+        ("triggers.t = { path = 'root', batch_size = 0 }", "$.triggers.t.batch_size"),
+        ("triggers.t = { path = 'root', window.length = 3 }", "'length' was unexpected"),
+    ] {
+        let errors = against_schema(config);
+        assert!(errors.contains(expected) && errors.lines().count() == 1, "{config}: {errors}");
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_options() {
+    let script = printed(afterwrite().args(["completions", "bash"]));
+    let complete = |words: &str| {
+        let ask = format!(
+            "COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _afterwrite afterwrite ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[*]}}"
+        );
+        printed(Command::new("bash").args(["-c", &format!("{script}\n{ask}")]))
+    };
+    assert_eq!([complete("afterwrite dea"), complete("afterwrite run --on")], ["dead-letters\n", "--once\n"]);
+}
