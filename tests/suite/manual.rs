@@ -2,14 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::process::{Command, Stdio};
 
 use crate::support::*;
 
-fn page(path: &str) -> String {
+pub fn page(path: &str) -> String {
     fs::read_to_string(project(path)).unwrap()
 }
 
-fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+fn pages() -> Vec<String> {
+    let paths = listed(&project("docs")).into_iter().chain([project("README.md")]);
+    paths
+        .filter(|path| path.extension().unwrap() == "md")
+        .map(|path| fs::read_to_string(path).unwrap())
+        .collect()
+}
+
+pub fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
     page.split("```")
         .skip(1)
         .step_by(2)
@@ -27,12 +36,30 @@ fn assert_valid(config: &str, certificates: &Certificates) {
             ("HOOK_TOKEN", "t"),
             ("IOTDB_PASSWORD", "p"),
             ("HALL_TOKEN", "0123456789abcdefghij"),
+            ("STATUS_TOKEN", "0123456789abcdefghij"),
             ("KAFKA_PASSWORD", "p"),
             ("HOSTNAME", "worker-0"),
         ])
         .output()
         .unwrap();
     assert!(output.status.success(), "{}in:\n{config}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(against_schema(config), "", "{config}");
+}
+
+/// The errors that a validator finds with `afterwrite schema`.
+pub fn against_schema(config: &str) -> String {
+    const VALIDATE: &str = "
+import json, jsonschema, sys
+schema = json.load(sys.stdin)
+jsonschema.Draft7Validator.check_schema(schema)
+for error in jsonschema.Draft7Validator(schema).iter_errors(json.loads(sys.argv[1])):
+    print(error.json_path, error.message)";
+    let config = serde_json::to_string(&config.parse::<toml::Table>().unwrap()).unwrap();
+    let mut schema = afterwrite().arg("schema").stdout(Stdio::piped()).spawn().unwrap();
+    let mut python = Command::new("/usr/bin/python3");
+    let errors = printed(python.args(["-c", VALIDATE, &config]).stdin(schema.stdout.take().unwrap()));
+    assert!(schema.wait().unwrap().success());
+    errors
 }
 
 #[test]
@@ -51,6 +78,7 @@ fn the_shipped_configuration_is_valid_with_and_without_its_commented_settings() 
         .lines()
         .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
     assert_valid(&config, &certificates);
+    assert_valid(&page("config/compose/afterwrite.toml"), &certificates);
     assert_valid(&uncommented.collect::<Vec<_>>().join("\n"), &certificates);
 }
 
@@ -69,9 +97,7 @@ fn completed(example: &str) -> String {
 /// A script names its file in its first line. Cases are for the configuration before them.
 #[test]
 fn every_configuration_script_and_case_in_the_docs_is_valid() {
-    let pages = listed(&project("docs")).into_iter().chain([project("README.md")]);
-    let (pages, folder) =
-        (Vec::from_iter(pages.map(|path| fs::read_to_string(path).unwrap())), Certificates::make());
+    let (pages, folder) = (pages(), Certificates::make());
     fs::create_dir(folder.path("triggers")).unwrap();
     for script in pages.iter().flat_map(|page| blocks(page, "js")) {
         fs::write(folder.path(script.lines().next().unwrap().trim_start_matches("// ")), script).unwrap();
@@ -99,10 +125,7 @@ fn every_statement_in_the_docs_runs() {
     sidecar.add_script("audit.js", &page("config/examples/triggers/audit.js"));
     sidecar.add_script("alert_listener.js", &page("config/examples/triggers/alert_listener.js"));
     fs::write(sidecar.path("mqtt_source.yaml"), format!("server: tcp://127.0.0.1:{}", broker.port)).unwrap();
-    let (sidecar, pages) = (
-        sidecar.started(),
-        ["docs/sql.md", "docs/streams.md", "docs/kafka.md", "docs/cassandra.md", "README.md"].map(page),
-    );
+    let (sidecar, pages) = (sidecar.started(), pages());
     let in_blocks =
         pages.iter().flat_map(|page| blocks(page, "sql")).flat_map(|block| block.split_inclusive(';'));
     let in_commands = pages
@@ -125,19 +148,23 @@ fn every_statement_in_the_docs_runs() {
     }
 }
 
-#[test]
-fn the_docs_list_exactly_the_metrics_that_are_served() {
-    let broker = Mosquitto::start();
+/// With every kind of source, and so with every metric.
+pub fn with_all_metrics() -> Sidecar {
     let down = free_port();
     let sources = format!(
-        "{}{}[sources.hub]\n{}topics = ['t']\n[sources.cdc]\ntype = 'cassandra'\ndir = 'wal'\nnodes = ['127.0.0.1:{down}']",
+        "{}[sources.in]\ntype = 'mqtt'\nurl = 'mqtt://127.0.0.1:{down}'\ntopics = ['t']
+        [sources.hub]\n{}topics = ['t']
+        [sources.cdc]\ntype = 'cassandra'\ndir = 'wal'\nnodes = ['127.0.0.1:{down}']",
         Sidecar::WAL_SOURCE,
-        broker.source("in", ""),
         Kafka::at(down)
     );
     let sink = format!("type = 'alertmanager'\nendpoints = ['http://127.0.0.1:{}']", Receiver::start().port);
-    let served =
-        Sidecar::new(&Sidecar::route(&sources, &sink, "alert.when = 'true'")).started().get("/metrics").1;
+    Sidecar::new(&Sidecar::route(&sources, &sink, "alert.when = 'true'")).started()
+}
+
+#[test]
+fn the_docs_list_exactly_the_metrics_that_are_served() {
+    let served = with_all_metrics().get("/metrics").1;
     let served = served.lines().filter_map(|line| line.strip_prefix("# TYPE afterwrite_")?.split(' ').next());
     let docs = page("docs/metrics.md");
     let first_cells = docs.lines().filter_map(|line| line.split('|').nth(1));

@@ -1,0 +1,35 @@
+# The builder needs Rust, a C compiler, make, perl and CA certificates.
+ARG BUILDER_IMAGE=rust:1.95-bookworm
+# Any other base must have the builder's C library, or a later one.
+ARG RUNTIME_IMAGE=scratch
+
+FROM ${BUILDER_IMAGE} AS builder
+WORKDIR /build
+
+# The dependencies come first and alone, so that a change to the source does not build them again.
+COPY Cargo.toml Cargo.lock ./
+RUN sed -i '/^\[\[bench\]\]/,/^$/d' Cargo.toml \
+ && mkdir src && touch src/lib.rs && echo 'fn main() {}' > src/main.rs \
+ && cargo build --release --locked
+COPY src src
+RUN touch src/lib.rs src/main.rs && cargo build --release --locked
+
+ARG RUNTIME_IMAGE
+RUN install -D target/release/afterwrite /image/usr/local/bin/afterwrite \
+ && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ca-certificates.crt \
+ && mkdir /data \
+ && if [ "$RUNTIME_IMAGE" = scratch ]; then \
+      ldd target/release/afterwrite | grep -o '/[^ ]*' | xargs -I {} install -D {} /image{}; \
+    fi
+
+FROM ${RUNTIME_IMAGE}
+LABEL org.opencontainers.image.title="afterwrite" org.opencontainers.image.licenses="Apache-2.0"
+COPY --from=builder /image/ /
+COPY --from=builder --chown=65532:65532 /data /var/lib/afterwrite
+ENV PATH=/usr/local/bin:/usr/bin:/bin AFTERWRITE_CONFIG=/etc/afterwrite/afterwrite.toml
+USER 65532:65532
+VOLUME /var/lib/afterwrite
+EXPOSE 9667
+HEALTHCHECK --interval=10s --start-period=60s CMD ["afterwrite", "health"]
+ENTRYPOINT ["afterwrite"]
+CMD ["run"]

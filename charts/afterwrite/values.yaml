@@ -1,0 +1,82 @@
+# standalone: a StatefulSet of its own, for MQTT or Kafka.
+# sidecar: a patch that adds afterwrite to the database's StatefulSet.
+mode: standalone
+
+image:
+  # Build the Dockerfile, push it, and name it here.
+  repository: afterwrite
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# afterwrite.toml. The chart sets data_dir, trigger_root_dir, instance_id and admin.listen. A change is reloaded.
+config: ""
+# Files beside it, by name: scripts, Avro schemas, mqtt_source.yaml.
+files: {}
+# "[::]" in a cluster with IPv6.
+listenAddress: 0.0.0.0
+
+# Variables for ${NAME} in the configuration, each from a Secret: NAME: {secret: …, key: …}
+secretEnv: {}
+# Secrets to mount, each at /etc/secrets/<name>, for keys such as password_file and tls.ca_file.
+secretFiles: []
+
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+  limits:
+    memory: 512Mi
+
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+  seccompProfile:
+    type: RuntimeDefault
+# The group that gets the pod's volumes. Set it to null if the database's pod has one.
+fsGroup: 65532
+
+standalone:
+  replicas: 1
+  storage:
+    # For journal.max_size, which is 10GiB by default, the state and the dead letters.
+    size: 12Gi
+    className: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+sidecar:
+  # The database's StatefulSet, and labels that select its pods.
+  statefulSet: ""
+  podLabels: {}
+  # The volume of that pod which has the database's log, and where we see it, read-only.
+  databaseVolume: data
+  databasePath: /iotdb/data
+  # For Cassandra: the folder within that volume whose segments we delete, such as cdc_raw.
+  writableFolder: ""
+  # A lasting volume of that pod for data_dir, which is its folder afterwrite. The default is the database's.
+  dataVolume: ""
+
+# These two need the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  # For a configuration with admin.tls.
+  tlsConfig: {}
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+# A ConfigMap that Grafana's sidecar picks up.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

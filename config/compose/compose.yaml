@@ -1,0 +1,59 @@
+# IoTDB with afterwrite beside it, a broker that gets its points, and alerts about both the plant and afterwrite.
+# docs/docker.md shows how to try it.
+services:
+  afterwrite:
+    build: ../..
+    image: afterwrite
+    restart: unless-stopped
+    read_only: true
+    cap_drop: [ALL]
+    environment:
+      STATUS_TOKEN: ${STATUS_TOKEN:?set it to 20 or more characters, as the login of the status page}
+    ports: ["127.0.0.1:9667:9667"]
+    volumes:
+      - .:/etc/afterwrite:ro
+      - afterwrite:/var/lib/afterwrite
+      - iotdb:/iotdb/data:ro
+
+  iotdb:
+    image: apache/iotdb:2.0.1-beta-standalone
+    restart: unless-stopped
+    hostname: iotdb
+    # So that afterwrite starts before it and stops after it. IoTDB deletes its log as it shuts down.
+    depends_on:
+      afterwrite: { condition: service_healthy }
+    stop_grace_period: 1m
+    environment:
+      cn_internal_address: iotdb
+      cn_seed_config_node: iotdb:10710
+      dn_internal_address: iotdb
+      dn_rpc_address: 0.0.0.0
+      dn_seed_config_node: iotdb:10710
+    # The image takes from the environment only the keys that its file has.
+    command:
+      - bash
+      - -c
+      - printf '\nwal_async_mode_fsync_delay_in_ms=3\n' >>/iotdb/conf/iotdb-system.properties && exec entrypoint.sh all
+    ports: ["127.0.0.1:6667:6667"]
+    volumes: ["iotdb:/iotdb/data"]
+
+  mosquitto:
+    image: eclipse-mosquitto:2
+    command: [mosquitto, -c, /mosquitto-no-auth.conf]
+    ports: ["127.0.0.1:1883:1883"]
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    ports: ["127.0.0.1:9093:9093"]
+    volumes: ["./alertmanager.yaml:/etc/alertmanager/alertmanager.yml:ro"]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ../../charts/afterwrite/files/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+
+volumes:
+  afterwrite:
+  iotdb:
