@@ -1,4 +1,4 @@
-# The builder needs Rust, a C compiler, make, perl and CA certificates.
+# The builder needs Rust, C and C++ compilers, make, perl and CA certificates.
 ARG BUILDER_IMAGE=rust:1.95-bookworm
 # Any other base must have the builder's C library, or a later one.
 ARG RUNTIME_IMAGE=scratch
