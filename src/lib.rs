@@ -13,6 +13,8 @@ mod bell;
 mod cli;
 mod config;
 mod control;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fuzz;
 mod journal;
 mod metrics;
 mod model;

@@ -126,7 +126,15 @@ impl Control {
 
     /// Waits for a change that is under way, and refuses any other.
     pub async fn into_runtime(self) -> anyhow::Result<Runtime> {
-        let state = tokio::task::spawn_blocking(move || self.state.lock().take()).await?;
+        let take = move || loop {
+            match self.state.try_lock_for(Duration::from_secs(1)) {
+                Some(mut state) => return state.take(),
+                // The change may be waiting for the disk, which must not hold up a stop.
+                None if self.storage.journal.is_failing() => self.storage.journal.close(),
+                None => {}
+            }
+        };
+        let state = tokio::task::spawn_blocking(take).await?;
         Ok(state.context("it has stopped already")?.runtime)
     }
 

@@ -1,7 +1,8 @@
 //! One checksummed unit of the journal.
 //!
 //! ```text
-//! u64  the frame's own offset in the journal, by which a reader finds frames again after damage
+//! u64  the frame's own offset in the journal, by which a reader finds frames again after damage.
+//!      The top bit is set if the frame before it had yet to be synced
 //! u32  length of the payload
 //! u32  CRC-32 of the payload
 //! payload:
@@ -22,6 +23,7 @@ use crate::model::{Audience, Batches, Precision, Reader, Share, Short, Tick, clo
 
 pub const VERSION: u8 = 2;
 pub const HEADER_LEN: usize = 16;
+const FOLLOWS_UNSYNCED: u64 = 1 << 63;
 
 /// What sources need to resume, by keys of their choosing. A later value replaces an earlier one, and an empty one removes it.
 pub type Marks = BTreeMap<String, Vec<u8>>;
@@ -80,9 +82,9 @@ impl Draft {
     }
 
     /// The bytes to write at `offset`.
-    pub(super) fn placed_at(&mut self, offset: u64) -> &[u8] {
+    pub(super) fn placed_at(&mut self, offset: u64, follows_unsynced: bool) -> &[u8] {
         if let Some(place) = self.bytes.first_chunk_mut() {
-            *place = offset.to_be_bytes();
+            *place = (offset | if follows_unsynced { FOLLOWS_UNSYNCED } else { 0 }).to_be_bytes();
         }
         &self.bytes
     }
@@ -91,6 +93,7 @@ impl Draft {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Header {
     pub payload_len: usize,
+    pub follows_unsynced: bool,
     checksum: u32,
 }
 
@@ -98,10 +101,15 @@ impl Header {
     /// Reads the header at the start of `bytes`, if one was written for this `offset`.
     pub fn read(bytes: &[u8], offset: u64) -> Option<Self> {
         let mut reader = Reader::new(bytes);
-        if reader.u64().ok()? != offset {
+        let place = reader.u64().ok()?;
+        if place & !FOLLOWS_UNSYNCED != offset {
             return None;
         }
-        let header = Self { payload_len: reader.u32().ok()? as usize, checksum: reader.u32().ok()? };
+        let header = Self {
+            payload_len: reader.u32().ok()? as usize,
+            follows_unsynced: place != offset,
+            checksum: reader.u32().ok()?,
+        };
         (header.payload_len > 0).then_some(header)
     }
 

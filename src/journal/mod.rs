@@ -8,6 +8,8 @@
 //! - A segment is written by one run of the process only, and the newest is never removed.
 
 mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod reader;
 mod recovery;
 mod segment;
@@ -70,6 +72,7 @@ struct State {
     wanted: u64,
     reserved: u64,
     disk_full: bool,
+    is_failing: bool,
     closing: bool,
     writer: Option<JoinHandle<()>>,
 }
@@ -107,6 +110,7 @@ impl Journal {
             wanted: 0,
             reserved: 0,
             disk_full: false,
+            is_failing: false,
             closing: false,
             writer: None,
         };
@@ -199,6 +203,11 @@ impl Journal {
     pub fn is_full(&self) -> bool {
         let state = self.shared.state.lock();
         state.size + state.reserved + state.wanted.max(self.shared.segment_size()) > self.shared.max_size()
+    }
+
+    /// Whether appends wait for a disk that fails.
+    pub fn is_failing(&self) -> bool {
+        self.shared.state.lock().is_failing
     }
 
     /// Whether the last append failed for lack of space on the disk.

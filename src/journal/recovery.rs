@@ -1,7 +1,8 @@
 //! Brings the journal back after any stop.
 //!
 //! A crash can leave the newest segment empty, torn or partly zeroed. Nothing in that part was
-//! acknowledged, so it is set aside and the sources deliver it again.
+//! acknowledged, so it is set aside and the sources deliver it again. That includes intact frames of the
+//! last sync which lie behind a torn one, since they would overtake it.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -10,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use tracing::warn;
 
-use super::frame::{self, HEADER_LEN, Marks, Payload, VERSION};
+use super::frame::{self, HEADER_LEN, Header, Marks, Payload, VERSION};
 use super::segment::{self, Segment};
 
 /// Holds the last tail that was cut off, for an operator to look at.
@@ -36,8 +37,13 @@ pub(super) fn recover(dir: &Path) -> anyhow::Result<Recovered> {
         let path = segment::path(dir, segment.base);
         let context = || format!("cannot recover {}", path.display());
         let bytes = fs::read(&path).with_context(context)?;
-        let scan = Scan::of(&bytes, segment.base).with_context(context)?;
+        let mut scan = Scan::of(&bytes, segment.base).with_context(context)?;
         if newer.is_empty() {
+            if let Some(before) =
+                scan.torn_from.filter(|torn| *torn < scan.intact_end).and_then(|torn| bytes.get(..torn))
+            {
+                scan = Scan::of(before, segment.base).with_context(context)?;
+            }
             cut_tail(&path, &bytes, scan.intact_end).with_context(context)?;
             segment.len = scan.intact_end as u64;
         }
@@ -47,7 +53,7 @@ pub(super) fn recover(dir: &Path) -> anyhow::Result<Recovered> {
         marks = scan.marks_before_damage;
         marks_past_damage = scan.marks.into_iter().chain(marks_past_damage).collect();
     }
-    segment::sync_dir(dir).with_context(cannot_open)?;
+    [dir, &dir.join("..")].into_iter().try_for_each(segment::sync_dir).with_context(cannot_open)?;
     Ok(Recovered {
         marks_at_risk: newer.len() > 1,
         segments: older.into_iter().chain(newer).collect(),
@@ -56,9 +62,11 @@ pub(super) fn recover(dir: &Path) -> anyhow::Result<Recovered> {
 }
 
 #[derive(Default)]
-struct Scan {
+pub(super) struct Scan {
     /// Where the last intact frame ends.
-    intact_end: usize,
+    pub intact_end: usize,
+    /// The first damage that no later frame shows to have been synced.
+    torn_from: Option<usize>,
     marks: Marks,
     /// A mark behind damage would make its source pass over what the damage took.
     /// `None` if the first frame, which has them all, is damaged.
@@ -66,7 +74,7 @@ struct Scan {
 }
 
 impl Scan {
-    fn of(bytes: &[u8], base: u64) -> anyhow::Result<Self> {
+    pub fn of(bytes: &[u8], base: u64) -> anyhow::Result<Self> {
         let mut scan = Self::default();
         let mut damaged = false;
         let mut at = 0;
@@ -77,6 +85,7 @@ impl Scan {
                     scan.marks_before_damage = Some(scan.marks.clone());
                 }
                 damaged = true;
+                scan.torn_from.get_or_insert(at);
                 match frame::find_intact(rest, offset) {
                     Some(distance) => at += distance,
                     None => return Ok(scan),
@@ -91,6 +100,8 @@ impl Scan {
             for (key, value) in Payload::read(payload).map(|payload| payload.marks).unwrap_or_default() {
                 scan.marks.insert(String::from_utf8_lossy(key).into(), value.into());
             }
+            scan.torn_from
+                .take_if(|_| Header::read(rest, offset).is_some_and(|header| !header.follows_unsynced));
             at += HEADER_LEN + payload.len();
             scan.intact_end = at;
         }

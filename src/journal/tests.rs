@@ -154,3 +154,18 @@ fn an_empty_mark_removes_its_key() {
     let expected = Marks::from([("kept".into(), vec![2])]);
     assert_eq!((journal.marks(), open().1), (expected.clone(), expected));
 }
+
+#[test]
+fn frames_of_the_last_sync_do_not_overtake_one_that_is_torn() {
+    for (is_synced_later, kept) in [(false, vec![1]), (true, vec![1, 3, 4])] {
+        let (dir, mut bytes) = (tempfile::tempdir().unwrap(), Vec::new());
+        for (number, follows_unsynced) in [(1, false), (2, false), (3, true), (4, !is_synced_later)] {
+            bytes.extend_from_slice(draft(number).placed_at(bytes.len() as u64, follows_unsynced));
+        }
+        let second = bytes.len() / 4..bytes.len() / 2;
+        bytes[second].fill(0);
+        fs::write(segment::path(dir.path(), 0), bytes).unwrap();
+        let (journal, marks) = open(dir.path(), ROOMY);
+        assert_eq!((numbers(&journal), &marks["position"]), (kept, &vec![1]));
+    }
+}

@@ -103,7 +103,7 @@ impl Writer {
         }
         state.head += bytes;
         state.size += bytes;
-        state.disk_full = false;
+        (state.disk_full, state.is_failing) = (false, false);
         self.shared.metrics.size.set(state.size as i64);
         drop(state);
         (self.notify)(Event::Synced);
@@ -131,12 +131,15 @@ impl Writer {
         let starts_segment = self.active.is_none();
         let mut failed = false;
         while let Err(cause) = self.write(group, head, starts_segment) {
+            // After a crash, frames that are only in the page cache would pass for synced.
+            let _written_again_anyway = self.active.as_ref().map(|(file, len)| file.set_len(*len));
             self.shared.metrics.write_errors.inc();
             self.shared.metrics.write_error.set(&cause.to_string());
             if !std::mem::replace(&mut failed, true) {
                 error!(dir = %self.shared.dir.display(), %cause, "cannot write the journal; sources wait until it works again");
             }
             let mut state = self.shared.state.lock();
+            state.is_failing = true;
             if state.closing {
                 return Err(Closed);
             }
@@ -160,7 +163,7 @@ impl Writer {
         };
         let mut written = 0;
         for draft in group {
-            file.write_all_at(draft.placed_at(head + written), *len + written)?;
+            file.write_all_at(draft.placed_at(head + written, written > 0), *len + written)?;
             written += draft.len();
         }
         file.sync_data()?;

@@ -89,7 +89,10 @@ impl<'a> Batch<'a> {
         let mut names = Reader::new(self.encoded_names());
         let mut reader = Reader::new(self.columns);
         let (rows, is_change) = (self.rows(), self.details.is_some());
-        std::iter::from_fn(move || Column::read(names.prefixed().ok()?, rows, is_change, &mut reader).ok())
+        std::iter::from_fn(
+            #[inline(always)]
+            move || Column::read(names.prefixed().ok()?, rows, is_change, &mut reader).ok(),
+        )
     }
 
     pub fn has_only_values(&self) -> bool {
@@ -159,19 +162,19 @@ fn name(bytes: &[u8]) -> &str {
 #[derive(Debug, Clone, Copy)]
 pub struct Column<'a> {
     pub(super) encoded: &'a [u8],
-    name: &'a [u8],
+    pub(super) name: &'a [u8],
     pub kind: Kind,
     pub(super) details: &'a [u8],
     rows: usize,
     /// `None` in a mixed column.
-    data_type: Option<DataType>,
+    pub(super) data_type: Option<DataType>,
     nulls: &'a [u8],
     ends: &'a [[u8; 4]],
     values: &'a [u8],
 }
 
 impl<'a> Column<'a> {
-    #[inline]
+    #[inline(always)]
     fn read(name: &'a [u8], rows: usize, is_change: bool, reader: &mut Reader<'a>) -> Result<Self, Short> {
         let (kind, details) = match is_change {
             true => (Kind::from_code(reader.u8()?).ok_or(Short)?, reader.prefixed()?),
@@ -201,9 +204,11 @@ impl<'a> Column<'a> {
         Change { measurement: self.name(), value, kind: self.kind, details: self.details }
     }
 
+    #[inline]
     pub fn points(&self) -> usize {
-        let nulls: usize = self.nulls.iter().map(|byte| byte.count_ones() as usize).sum();
-        self.rows.saturating_sub(nulls)
+        let in_rows =
+            |(at, byte): (usize, &u8)| (byte << (8 * at + 8).saturating_sub(self.rows)).count_ones();
+        self.rows - self.nulls.iter().enumerate().map(in_rows).sum::<u32>() as usize
     }
 
     #[inline]
@@ -211,7 +216,7 @@ impl<'a> Column<'a> {
         self.nulls.get(row / 8).is_some_and(|byte| byte >> (row % 8) & 1 == 1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, row: usize) -> Option<Value<'a>> {
         if self.is_null(row) {
             return None;

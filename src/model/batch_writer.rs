@@ -108,6 +108,7 @@ pub struct BatchWriter<'a> {
 
 impl BatchWriter<'_> {
     /// Writes a column of a fixed-width type whose values, nulls included, are already encoded.
+    #[inline]
     pub fn fixed(&mut self, data_type: DataType, nulls: impl Iterator<Item = bool>, values: &[u8]) {
         self.head(data_type as u8, nulls);
         self.out.extend_from_slice(values);
@@ -210,6 +211,17 @@ mod tests {
             ".{0,5}".prop_map(|text| Value::Text(text.into())),
             any::<Vec<u8>>().prop_map(|bytes| Value::Blob(bytes.into())),
         ])
+    }
+
+    #[test]
+    fn bits_past_the_last_row_are_no_nulls() {
+        let mut written = Batches::default();
+        written
+            .begin("root.d", ["a"], [1, 2].into_iter())
+            .values([None, Some(&Value::Boolean(true))].into_iter());
+        let bitmap = written.bytes.len() - 3;
+        written.bytes[bitmap] |= 0xfc;
+        assert_eq!(written.iter().next().unwrap().points(), 1);
     }
 
     proptest! {

@@ -7,6 +7,7 @@ mod batch;
 mod batch_writer;
 mod change;
 mod clock;
+mod decimal;
 mod json;
 pub mod path;
 mod pattern;
@@ -28,7 +29,7 @@ pub use change::{ALL_BELOW, Change, Kind, Kinds, WHOLE_ROW, put_detail, put_rang
 pub use clock::{Heard, Micros, clock_at, micros};
 pub use json::{Members, Text, Typed, without_bom};
 pub use pattern::Pattern;
-pub use point_writer::{Point, PointWriter};
+pub use point_writer::{Point, PointWriter, Slot};
 pub use reader::{Reader, Short, put_prefixed};
 pub use selection::Selection;
 pub use shape_cache::ShapeCache;

@@ -72,6 +72,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Appends a `u32` length and the bytes.
+#[inline]
 pub fn put_prefixed(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
     out.extend_from_slice(bytes);

@@ -7,7 +7,7 @@ use std::ops::{ControlFlow, Range};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Batch, Batches, Column, DataType, Kind, Precision, Value};
+use super::{Batch, Batches, Column, DataType, Kind, Precision, Value, decimal};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -48,8 +48,21 @@ pub struct Style {
 #[derive(Debug, Default)]
 pub struct Template {
     pub style: Style,
-    /// For each chosen column, an object up to the timestamp's digits.
-    openings: Vec<u8>,
+    /// The text that the objects of a batch repeat, and a block to spare.
+    parts: Vec<u8>,
+}
+
+/// A copy of this fixed size is quicker than one of the right size.
+const BLOCK: usize = 64;
+
+/// A chosen column, and where its parts are.
+struct Opened<'a> {
+    index: u32,
+    column: Column<'a>,
+    /// Up to the timestamp's digits.
+    opening: Range<usize>,
+    /// From after the value, if that is the same for each.
+    ending: Option<Range<usize>>,
 }
 
 impl Template {
@@ -70,28 +83,51 @@ impl Template {
         out: &mut Vec<u8>,
         mut rendered: impl FnMut(u32, usize) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let (columns, width) = self.open(batch, chosen);
-        let first_row = first_cell.checked_div(width).unwrap_or(0);
-        let mut digits = itoa::Buffer::new();
+        let (columns, width) = self.open(batch, chosen, separator);
+        let (style, first_row) = (self.style, first_cell.checked_div(width).unwrap_or(0));
+        let (mut digits, row_start) = (itoa::Buffer::new(), self.parts.len());
         for (row, time) in (0u32..).zip(batch.times()).skip(first_row as usize) {
-            let time = self.style.rescale.map_or(time, |to| to.of_nanos(self.style.precision.nanos(time)));
-            let time = digits.format(time).as_bytes();
-            for (index, column, opening) in &columns {
+            let time = style.rescale.map_or(time, |to| to.of_nanos(style.precision.nanos(time)));
+            self.parts.truncate(row_start);
+            self.parts.extend_from_slice(digits.format(time).as_bytes());
+            match style.format {
+                Format::Iotdb => self.parts.extend_from_slice(b",\"values\":["),
+                _ => self.parts.extend_from_slice(b",\"value\":"),
+            }
+            let middle = row_start..self.parts.len();
+            self.parts.extend_from_slice(&[0; BLOCK]);
+            for Opened { index, column, opening, ending } in &columns {
                 let cell = row.saturating_mul(width).saturating_add(*index);
                 let Some(value) = column.get(row as usize).filter(|_| cell >= first_cell) else {
                     continue;
                 };
                 let start = out.len();
-                let opening = self.openings.get(opening.clone()).unwrap_or_default();
-                put_object(out, self.style.format, [opening, time], &value);
-                if matches!(self.style.format, Format::Changes | Format::Cql) {
-                    put_change(out, batch, column, &value, self.style.precision);
+                self.put_part(out, opening);
+                self.put_part(out, &middle);
+                if let Some(ending) = ending {
+                    put_value(out, &value);
+                    self.put_part(out, ending);
+                } else {
+                    style.finish(out, start, batch, column, &value);
+                    out.push(separator);
                 }
-                out.push(separator);
                 rendered(cell, out.len() - start)?;
             }
         }
         ControlFlow::Continue(())
+    }
+
+    #[inline(always)]
+    fn put_part(&self, out: &mut Vec<u8>, part: &Range<usize>) {
+        let (rest, len) = (self.parts.get(part.start..).unwrap_or_default(), part.end - part.start);
+        match rest.first_chunk::<BLOCK>() {
+            Some(block) if len <= BLOCK => {
+                let end = out.len() + len;
+                out.extend_from_slice(block);
+                out.truncate(end);
+            }
+            _ => out.extend_from_slice(rest.get(..len).unwrap_or_default()),
+        }
     }
 
     /// All points as one JSON array.
@@ -107,25 +143,41 @@ impl Template {
         out
     }
 
-    /// Writes the chosen columns' openings. Also returns how many columns the batch has.
-    fn open<'a>(&mut self, batch: &Batch<'a>, chosen: &[u32]) -> (Vec<(u32, Column<'a>, Range<usize>)>, u32) {
-        let out = &mut self.openings;
+    /// Writes the chosen columns' parts. Also returns how many columns the batch has.
+    fn open<'a>(&mut self, batch: &Batch<'a>, chosen: &[u32], separator: u8) -> (Vec<Opened<'a>>, u32) {
+        let (out, style) = (&mut self.parts, self.style);
         out.clear();
         out.extend_from_slice(b"{\"device\":");
-        put_text(out, batch.device());
-        let is_row = self.style.format == Format::Iotdb;
+        put_name(out, batch.device().as_bytes());
+        let is_row = style.format == Format::Iotdb;
         out.extend_from_slice(if is_row { b",\"measurements\":[" } else { b",\"measurement\":" });
         let shared = 0..out.len();
 
-        let mut columns = Vec::with_capacity(chosen.len());
-        let mut width = 0;
-        for (column, is_chosen) in batch.flagged_columns(chosen) {
-            if is_chosen && self.style.format.shows(column.kind) {
+        let (mut columns, mut upcoming) = (Vec::with_capacity(chosen.len()), chosen.iter().peekable());
+        let (mut width, mut last_ending) = (0, (None, 0..0));
+        let is_plain = batch.details.is_none() && style.format != Format::Alerts;
+        for column in batch.columns() {
+            if upcoming.next_if_eq(&&width).is_some() && style.format.shows(column.kind) {
                 let start = out.len();
                 out.extend_from_within(shared.clone());
-                put_text(out, column.name());
-                out.extend_from_slice(if is_row { b"],\"timestamp\":" } else { b",\"timestamp\":" });
-                columns.push((width, column, start..out.len()));
+                put_name(out, column.name);
+                match is_row {
+                    true => out.extend_from_slice(b"],\"timestamp\":"),
+                    false => out.extend_from_slice(b",\"timestamp\":"),
+                }
+                let opening = start..out.len();
+                let uniform = column.data_type.filter(|one| is_plain && *one != DataType::Json);
+                if uniform.is_some() && uniform != last_ending.0 {
+                    style.put_ending(out, uniform, Kind::Value, [&[]; 2]);
+                    out.push(separator);
+                    last_ending = (uniform, opening.end..out.len());
+                }
+                columns.push(Opened {
+                    index: width,
+                    column,
+                    opening,
+                    ending: uniform.map(|_| last_ending.1.clone()),
+                });
             }
             width += 1;
         }
@@ -133,62 +185,59 @@ impl Template {
     }
 }
 
-#[inline]
-fn put_object(out: &mut Vec<u8>, format: Format, [opening, time]: [&[u8]; 2], value: &Value<'_>) {
-    if format == Format::Alerts {
-        return out.extend_from_slice(value.text().as_bytes());
+impl Style {
+    /// Writes any value and its ending, for the object at `start`.
+    fn finish(
+        self,
+        out: &mut Vec<u8>,
+        start: usize,
+        batch: &Batch<'_>,
+        column: &Column<'_>,
+        value: &Value<'_>,
+    ) {
+        let value = match (self.format, value) {
+            (Format::Alerts, _) => {
+                out.truncate(start);
+                return out.extend_from_slice(value.text().as_bytes());
+            }
+            // IoTDB has no type for JSON.
+            (Format::Iotdb | Format::Typed, Value::Json(json)) => &Value::Text(Cow::Borrowed(json)),
+            _ => value,
+        };
+        put_value(out, value);
+        let data_type = (column.kind == Kind::Value || *value != Value::NONE).then(|| value.data_type());
+        self.put_ending(out, data_type, column.kind, [batch.details.unwrap_or_default(), column.details]);
     }
-    out.extend_from_slice(opening);
-    out.extend_from_slice(time);
-    if format == Format::Iotdb {
-        out.extend_from_slice(b",\"values\":[");
-    } else {
-        out.extend_from_slice(b",\"value\":");
+
+    fn put_ending(self, out: &mut Vec<u8>, data_type: Option<DataType>, kind: Kind, details: [&[u8]; 2]) {
+        let mut put = |parts: &[&str]| parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+        let (name, quote) = data_type.map_or(("null", ""), |data_type| (data_type.name(), "\""));
+        match (self.format, data_type) {
+            (Format::Points | Format::Alerts, _) => {}
+            (Format::Iotdb, Some(DataType::Whole | DataType::Digits)) => put(&["]"]),
+            (Format::Iotdb, _) => put(&["],\"datatypes\":[\"", name, "\"]"]),
+            (Format::Typed, _) => put(&[",\"type\":\"", name, "\""]),
+            (Format::Changes | Format::Cql, _) => {
+                put(&[",\"op\":\"", kind.op(), "\",\"type\":", quote, name, quote]);
+                put(&[",\"precision\":\"", self.precision.name(), "\""]);
+                details.iter().for_each(|details| out.extend_from_slice(details));
+            }
+        }
+        out.push(b'}');
     }
-    // IoTDB has no type for JSON.
-    let value = match (format, value) {
-        (Format::Iotdb | Format::Typed, Value::Json(json)) => &Value::Text(Cow::Borrowed(json)),
-        _ => value,
-    };
-    put_value(out, value);
-    let _infallible = match (format, value.data_type()) {
-        (Format::Changes | Format::Cql, _) => return,
-        (Format::Points | Format::Alerts, _) => Ok(()),
-        (Format::Iotdb, DataType::Whole | DataType::Digits) => write!(out, "]"),
-        (Format::Iotdb, data_type) => write!(out, "],\"datatypes\":[\"{}\"]", data_type.name()),
-        (Format::Typed, data_type) => write!(out, ",\"type\":\"{}\"", data_type.name()),
-    };
-    out.push(b'}');
 }
 
-/// Ends an object of the `changes` format.
 #[inline]
-fn put_change(
-    out: &mut Vec<u8>,
-    batch: &Batch<'_>,
-    column: &Column<'_>,
-    value: &Value<'_>,
-    precision: Precision,
-) {
-    out.extend_from_slice(b",\"op\":\"");
-    out.extend_from_slice(column.kind.op().as_bytes());
-    if column.kind != Kind::Value && *value == Value::NONE {
-        out.extend_from_slice(b"\",\"type\":null,\"precision\":\"");
-    } else {
-        out.extend_from_slice(b"\",\"type\":\"");
-        out.extend_from_slice(value.data_type().name().as_bytes());
-        out.extend_from_slice(b"\",\"precision\":\"");
+fn put_name(out: &mut Vec<u8>, name: &[u8]) {
+    if !name.iter().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')) {
+        return put_text(out, &String::from_utf8_lossy(name));
     }
-    out.extend_from_slice(precision.name().as_bytes());
     out.push(b'"');
-    if let Some(shared) = batch.details {
-        out.extend_from_slice(shared);
-        out.extend_from_slice(column.details);
-    }
-    out.push(b'}');
+    out.extend_from_slice(name);
+    out.push(b'"');
 }
 
-#[inline]
+#[inline(always)]
 pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     match value {
         Value::Boolean(true) => out.extend_from_slice(b"true"),
@@ -198,6 +247,7 @@ pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
             out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes());
         }
         Value::Float(number) => put_float(out, *number),
+        Value::Double(number) if decimal::put(out, *number) => {}
         Value::Double(number) => put_float(out, *number),
         Value::Text(text) | Value::String(text) => put_text(out, text),
         Value::Digits(json) | Value::Json(json) => out.extend_from_slice(json.as_bytes()),

@@ -73,6 +73,7 @@ impl DataType {
     }
 
     /// Bytes in one value, or `None` where that varies.
+    #[inline]
     pub fn width(self) -> Option<usize> {
         match self {
             Self::Boolean => Some(1),
@@ -107,6 +108,7 @@ impl<'a> Value<'a> {
     /// That of a change which has none, such as a delete.
     pub const NONE: Self = Self::Json(Cow::Borrowed("null"));
 
+    #[inline]
     pub fn data_type(&self) -> DataType {
         match self {
             Self::Boolean(_) => DataType::Boolean,
@@ -229,7 +231,7 @@ impl<'a> Value<'a> {
     }
 
     /// Reads the stored form: big-endian numbers, bare bytes for text and blobs.
-    #[inline]
+    #[inline(always)]
     pub fn decode(data_type: DataType, bytes: &'a [u8]) -> Option<Self> {
         Some(match data_type {
             DataType::Boolean => Self::Boolean(*bytes.first()? != 0),
@@ -248,15 +250,16 @@ impl<'a> Value<'a> {
         })
     }
 
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Boolean(value) => out.push(u8::from(*value)),
-            Self::Int32(value) | Self::Date(value) => out.extend(value.to_be_bytes()),
+            Self::Int32(value) | Self::Date(value) => out.extend_from_slice(&value.to_be_bytes()),
             Self::Int64(value) | Self::Timestamp(value) | Self::Whole(value) => {
-                out.extend(value.to_be_bytes());
+                out.extend_from_slice(&value.to_be_bytes());
             }
-            Self::Float(value) => out.extend(value.to_be_bytes()),
-            Self::Double(value) => out.extend(value.to_be_bytes()),
+            Self::Float(value) => out.extend_from_slice(&value.to_be_bytes()),
+            Self::Double(value) => out.extend_from_slice(&value.to_be_bytes()),
             Self::Text(text) | Self::String(text) | Self::Digits(text) | Self::Json(text) => {
                 out.extend_from_slice(text.as_bytes());
             }

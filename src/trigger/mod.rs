@@ -7,7 +7,7 @@ mod alert;
 mod attributes;
 mod definition;
 mod destination;
-mod expression;
+pub mod expression;
 mod feedback;
 mod output;
 mod placeholders;

@@ -251,7 +251,7 @@ impl Emitter {
         outlet: &mut dyn Outlet,
     ) {
         let mut writer = PointWriter::default();
-        points.iter().for_each(|point| writer.push(point));
+        points.iter().for_each(|point| _ = writer.push(point));
         self.dead_letter_batches(reason, precision, &writer.take(), outlet);
     }
 

@@ -69,7 +69,7 @@ fn a_dead_sink_s_gibibyte_costs_disk_and_holds_back_nobody() {
     gate.come_up();
     ledger.wait_for((1 << 20) + 64);
     assert_eq!(ledger.duplicates(), 0);
-    let peak = sidecar.peak_memory();
+    let peak = sidecar.process().memory("VmHWM");
     assert!(peak < 64 << 20, "{peak} bytes");
 }
 

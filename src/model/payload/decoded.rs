@@ -21,6 +21,7 @@ impl Decoded {
     }
 
     /// For what is added from now on.
+    #[inline]
     pub(super) fn set_precision(&mut self, precision: Option<Precision>) {
         if precision != self.units.last().and_then(|(_, last)| *last) {
             let start = self.batches().as_bytes().len();

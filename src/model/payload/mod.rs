@@ -61,9 +61,9 @@ fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de R
 
 /// Replaces what `out` holds. After an error that is meaningless: a message counts whole or not at all.
 pub fn decode(payload: &[u8], out: &mut Decoded) -> Result<(), String> {
-    let json = str::from_utf8(without_bom(payload).trim_ascii()).map_err(unreadable)?;
+    let json = without_bom(payload).trim_ascii();
     out.clear();
-    own::decode(json, out).map_or_else(|| decode_any(json, out), Ok)
+    own::decode(json, out).map_or_else(|| decode_any(str::from_utf8(json).map_err(unreadable)?, out), Ok)
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> String {

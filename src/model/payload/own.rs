@@ -4,105 +4,113 @@
 //! Anything else is left to the general decoder, which also words the errors.
 
 use super::Decoded;
-use crate::model::{DataType, Point, Precision, Value, path};
+use crate::model::{DataType, Point, Precision, Slot, Value, decimal, path};
 
 /// A wider row has its other columns parsed each time.
 const MAX_KNOWN: usize = 1024;
 
-#[derive(Clone, Copy)]
 struct Opening<'a> {
     /// Up to the timestamp's digits.
-    text: &'a str,
+    text: &'a [u8],
     device: &'a str,
     measurement: &'a str,
+    /// Where its last point went.
+    slot: Option<Slot>,
 }
 
-#[derive(Clone, Copy)]
 struct Ending<'a> {
     /// From after the value.
-    text: &'a str,
+    text: &'a [u8],
     data_type: Option<DataType>,
     precision: Option<Precision>,
 }
 
-const BARE_ENDING: Ending<'_> = Ending { text: "}", data_type: None, precision: None };
+const BARE_ENDING: Ending<'_> = Ending { text: b"}", data_type: None, precision: None };
 
 /// After `None`, what was added to `out` is meaningless.
-pub(super) fn decode(json: &str, out: &mut Decoded) -> Option<()> {
-    let (mut rest, mut next) = (json.strip_prefix('[')?, 0);
+pub(super) fn decode(json: &[u8], out: &mut Decoded) -> Option<()> {
+    let (mut rest, mut next) = (json.strip_prefix(b"[")?, 0);
     let mut known = Vec::<Opening<'_>>::new();
-    let (mut time_text, mut timestamp, mut ending) = ("", 0, BARE_ENDING);
+    let (mut time_text, mut timestamp, mut ending) = (&b""[..], 0, BARE_ENDING);
     loop {
-        let opens = |column: &usize| known.get(*column).is_some_and(|one| rest.starts_with(one.text));
-        let column = [next, 0].into_iter().find(opens);
-        let opening = match column {
-            Some(column) => *known.get(column)?,
-            None => {
-                let opening = read_opening(rest, known.first())?;
-                let is_same_device = known.first().is_some_and(|first| first.device == opening.device);
-                next = if is_same_device { next.min(MAX_KNOWN) } else { 0 };
-                known.truncate(next);
-                known.push(opening);
-                opening
-            }
-        };
-        next = column.unwrap_or(next) + 1;
-        rest = rest.get(opening.text.len()..)?;
+        let opens = |column: usize| known.get(column).is_some_and(|one| rest.starts_with(one.text));
+        if !opens(next) {
+            next = if opens(0) { 0 } else { learn_opening(rest, next, &mut known)? };
+        }
+        let opening = known.get_mut(next)?;
+        (rest, next) = (rest.get(opening.text.len()..)?, next + 1);
 
         if time_text.is_empty() || !rest.starts_with(time_text) {
-            let digits = number(rest)?;
-            let after = rest.get(digits.len()..)?.strip_prefix(",\"value\":")?;
-            (time_text, timestamp) = (before(rest, after)?, digits.parse().ok()?);
+            let (digits, after) = number(rest)?;
+            (time_text, timestamp) =
+                (before(rest, after.strip_prefix(b",\"value\":")?)?, digits.parse().ok()?);
         }
         rest = rest.get(time_text.len()..)?;
 
-        let (text, is_quoted, after) = scalar(rest)?;
-        if !after.starts_with(ending.text) {
-            ending = read_ending(after)?;
+        if let (Some(slot), None | Some(DataType::Double)) = (opening.slot, ending.data_type)
+            && let Some((number, after)) = decimal::read(rest)
+            && after.starts_with(ending.text)
+            && out.writer.push_again(slot, timestamp, &Value::Double(number))
+        {
+            rest = after;
+        } else {
+            let (value, after) = read_value(rest, &mut ending)?;
+            out.set_precision(ending.precision);
+            let point = Point { device: opening.device, measurement: opening.measurement, timestamp, value };
+            (opening.slot, rest) = (Some(out.writer.push(&point)), after);
         }
-        let value = match ending.data_type {
-            None | Some(DataType::Text) if is_quoted => Value::Text(text.into()),
-            Some(DataType::String) if is_quoted => Value::String(text.into()),
-            _ if is_quoted => return None,
-            Some(data_type) => Value::parse(text.into(), data_type)?,
-            None if text == "true" || text == "false" => Value::Boolean(text == "true"),
-            None => Value::from_json(text.into())?,
-        };
-        out.set_precision(ending.precision);
-        out.writer.push(&Point {
-            device: opening.device,
-            measurement: opening.measurement,
-            timestamp,
-            value,
-        });
-        match after.get(ending.text.len()..)? {
-            "]" => return Some(()),
-            more => rest = more.strip_prefix(',')?,
+        match rest.get(ending.text.len()..)? {
+            b"]" => return Some(()),
+            more => rest = more.strip_prefix(b",")?,
         }
     }
 }
 
-fn read_opening<'a>(text: &'a str, earlier: Option<&Opening<'_>>) -> Option<Opening<'a>> {
-    let (device, rest) = quoted(text.strip_prefix("{\"device\":")?)?;
-    let (measurement, rest) = quoted(rest.strip_prefix(",\"measurement\":")?)?;
-    let text = before(text, rest.strip_prefix(",\"timestamp\":")?)?;
-    let is_device =
-        earlier.is_some_and(|one| one.device == device) || path::canonical_device(device).ok()? == device;
-    (is_device && path::canonical_node(measurement).ok()? == measurement).then_some(Opening {
-        text,
-        device,
-        measurement,
-    })
+/// Also gives what follows, which starts with the `ending`.
+fn read_value<'a>(text: &'a [u8], ending: &mut Ending<'a>) -> Option<(Value<'a>, &'a [u8])> {
+    let (inner, after) = match text.first()? {
+        b'"' => quoted(text)?,
+        b't' => ("true", text.strip_prefix(b"true")?),
+        b'f' => ("false", text.strip_prefix(b"false")?),
+        _ => number(text)?,
+    };
+    if !after.starts_with(ending.text) {
+        *ending = read_ending(after)?;
+    }
+    let value = match (ending.data_type, text.starts_with(b"\"")) {
+        (None | Some(DataType::Text), true) => Value::Text(inner.into()),
+        (Some(DataType::String), true) => Value::String(inner.into()),
+        (_, true) => return None,
+        (Some(data_type), _) => Value::parse(inner.into(), data_type)?,
+        _ if inner == "true" || inner == "false" => Value::Boolean(inner == "true"),
+        _ => Value::from_json(inner.into())?,
+    };
+    Some((value, after))
 }
 
-fn read_ending(text: &str) -> Option<Ending<'_>> {
-    if text.starts_with('}') {
+/// Puts it at `place` among those of its device, and returns where that is.
+fn learn_opening<'a>(text: &'a [u8], place: usize, known: &mut Vec<Opening<'a>>) -> Option<usize> {
+    let (device, rest) = quoted(text.strip_prefix(b"{\"device\":")?)?;
+    let (measurement, rest) = quoted(rest.strip_prefix(b",\"measurement\":")?)?;
+    let text = before(text, rest.strip_prefix(b",\"timestamp\":")?)?;
+    let is_same_device = known.first().is_some_and(|first| first.device == device);
+    let is_device = is_same_device || path::canonical_device(device).ok()? == device;
+    if !is_device || path::canonical_node(measurement).ok()? != measurement {
+        return None;
+    }
+    known.truncate(if is_same_device { place.min(MAX_KNOWN) } else { 0 });
+    known.push(Opening { text, device, measurement, slot: None });
+    Some(known.len() - 1)
+}
+
+fn read_ending(text: &[u8]) -> Option<Ending<'_>> {
+    if text.starts_with(b"}") {
         return Some(BARE_ENDING);
     }
-    let (name, rest) = quoted(text.strip_prefix(",\"op\":\"insert\",\"type\":")?)?;
-    let (unit, rest) = quoted(rest.strip_prefix(",\"precision\":")?)?;
+    let (name, rest) = quoted(text.strip_prefix(b",\"op\":\"insert\",\"type\":")?)?;
+    let (unit, rest) = quoted(rest.strip_prefix(b",\"precision\":")?)?;
     Some(Ending {
-        text: before(text, rest.strip_prefix('}')?)?,
+        text: before(text, rest.strip_prefix(b"}")?)?,
         data_type: if name == "WHOLE" { None } else { Some(DataType::from_name(name)?) },
         precision: Some(
             [Precision::Ms, Precision::Us, Precision::Ns].into_iter().find(|one| one.name() == unit)?,
@@ -110,46 +118,32 @@ fn read_ending(text: &str) -> Option<Ending<'_>> {
     })
 }
 
-/// Its text, whether that was in quotes, and what follows.
-#[inline]
-fn scalar(text: &str) -> Option<(&str, bool, &str)> {
-    let bare = match text.as_bytes().first()? {
-        b'"' => return quoted(text).map(|(inner, rest)| (inner, true, rest)),
-        b't' => "true",
-        b'f' => "false",
-        _ => return number(text).and_then(|digits| Some((digits, false, text.get(digits.len()..)?))),
-    };
-    Some((bare, false, text.strip_prefix(bare)?))
-}
-
 /// A string without escapes, and what follows.
-fn quoted(text: &str) -> Option<(&str, &str)> {
-    let text = text.strip_prefix('"')?;
-    let len = text.bytes().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
-    let (inner, rest) = text.split_at_checked(len)?;
-    Some((inner, rest.strip_prefix('"')?))
+fn quoted(text: &[u8]) -> Option<(&str, &[u8])> {
+    let text = text.strip_prefix(b"\"")?;
+    let (inner, rest) = text.split_at(text.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?);
+    Some((str::from_utf8(inner).ok()?, rest.strip_prefix(b"\"")?))
 }
 
-/// The JSON number that `text` starts with.
-#[inline]
-fn number(text: &str) -> Option<&str> {
-    let bytes = text.as_bytes();
+/// The JSON number that `text` starts with, and what follows.
+fn number(text: &[u8]) -> Option<(&str, &[u8])> {
     let after_digits = |start: usize| {
-        let count = bytes.get(start..)?.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let count = text.get(start..)?.iter().take_while(|byte| byte.is_ascii_digit()).count();
         (count > 0).then_some(start + count)
     };
-    let start = usize::from(bytes.first() == Some(&b'-'));
-    let mut end = if bytes.get(start) == Some(&b'0') { start + 1 } else { after_digits(start)? };
-    if bytes.get(end) == Some(&b'.') {
+    let start = usize::from(text.first() == Some(&b'-'));
+    let mut end = if text.get(start) == Some(&b'0') { start + 1 } else { after_digits(start)? };
+    if text.get(end) == Some(&b'.') {
         end = after_digits(end + 1)?;
     }
-    if let Some(b'e' | b'E') = bytes.get(end) {
-        end = after_digits(end + 1 + usize::from(matches!(bytes.get(end + 1), Some(b'+' | b'-'))))?;
+    if let Some(b'e' | b'E') = text.get(end) {
+        end = after_digits(end + 1 + usize::from(matches!(text.get(end + 1), Some(b'+' | b'-'))))?;
     }
-    text.get(..end)
+    let (digits, rest) = text.split_at_checked(end)?;
+    Some((str::from_utf8(digits).ok()?, rest))
 }
 
-fn before<'a>(whole: &'a str, rest: &str) -> Option<&'a str> {
+fn before<'a>(whole: &'a [u8], rest: &[u8]) -> Option<&'a [u8]> {
     whole.get(..whole.len().checked_sub(rest.len())?)
 }
 
@@ -195,7 +189,7 @@ mod tests {
             damaged.splice(at..at + removed, put.chars());
             for (json, is_own) in [(whole, true), (String::from_iter(damaged), false)] {
                 let (mut quick, mut general) = Default::default();
-                if decode(&json, &mut quick).is_some() {
+                if decode(json.as_bytes(), &mut quick).is_some() {
                     prop_assert_eq!(decode_any(&json, &mut general), Ok(()), "{}", json);
                     prop_assert_eq!(points(quick), points(general), "{}", json);
                 } else {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::model::{DataType, Text, Value};
+use crate::model::{DataType, Text, Value, decimal};
 
 pub const MAX_JSON_DEPTH: usize = 64;
 
@@ -25,6 +25,11 @@ pub(super) fn timestamp(raw: &RawValue) -> Result<i64, String> {
 
 /// `None` is a null, which makes no point.
 pub(super) fn read(raw: &RawValue, declared: Option<DataType>) -> Result<Option<Value<'_>>, String> {
+    if let (Some((number, [])), None | Some(DataType::Double)) =
+        (decimal::read(raw.get().as_bytes()), declared)
+    {
+        return Ok(Some(Value::Double(number)));
+    }
     let (text, quoted) = scalar(raw)?;
     let is_text = matches!(declared, None | Some(DataType::Text | DataType::String | DataType::Blob));
     if text.eq_ignore_ascii_case("null") && !(quoted && is_text) {

@@ -10,9 +10,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, try_join_all};
+use hyper::Method;
 use jiff::Timestamp;
 use prometheus::IntGauge;
-use reqwest::Method;
 use serde_json::{Value as Json, json};
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;

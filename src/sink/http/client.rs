@@ -1,15 +1,19 @@
 //! Posts to one server, for every sink that speaks HTTP.
 
+use std::error::Error;
+use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use reqwest::header::{HeaderMap, RETRY_AFTER};
-use reqwest::{Method, RequestBuilder, Response, StatusCode};
-use url::Url;
+use http_body_util::BodyExt;
+use hyper::header::{HeaderMap, RETRY_AFTER};
+use hyper::{Method, Request, Response, StatusCode, Uri};
+use reqwest::Body;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Pool, Settings, pool};
 use crate::net::{SecretUrl, root_cause};
-use crate::setting::{Invalid, Secret};
+use crate::setting::Invalid;
 use crate::sink::Failure;
 
 /// A reply is read this far, so that its connection can be used again.
@@ -18,13 +22,19 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 pub struct Client {
     settings: Settings,
+    pub(super) uri: Uri,
     headers: HeaderMap,
     share: pool::Share,
 }
 
 impl Client {
     pub fn new(settings: &Settings, pool: &mut Pool) -> Result<Self, Invalid> {
-        Ok(Self { headers: settings.headers()?, share: pool.share(settings)?, settings: settings.clone() })
+        Ok(Self {
+            uri: settings.uri()?,
+            headers: settings.headers_with_login()?,
+            share: pool.share(settings)?,
+            settings: settings.clone(),
+        })
     }
 
     pub fn endpoint(&self) -> &SecretUrl {
@@ -32,28 +42,24 @@ impl Client {
     }
 
     /// A route of the server's API, such as `/api/v2/alerts`. The endpoint may name part of one already.
-    pub fn route(&self, route: &str) -> Url {
-        let mut url = self.endpoint().expose().clone();
-        let api = route.split_inclusive('/').take(2).collect::<String>() + "v";
-        let base = url.path().rsplit_once(&api).map_or(url.path(), |(base, _)| base).trim_end_matches('/');
-        url.set_path(&format!("{base}{route}"));
-        url
+    pub fn route(&self, route: &str) -> Uri {
+        let (api, path) = (route.split_inclusive('/').take(2).collect::<String>() + "v", self.uri.path());
+        let base = path.rsplit_once(&api).map_or(path, |(base, _)| base).trim_end_matches('/');
+        let query = self.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+        let mut parts = self.uri.clone().into_parts();
+        parts.path_and_query = format!("{base}{route}{query}").parse().ok();
+        Uri::from_parts(parts).unwrap_or_default()
     }
 
     /// Returns the body of a 2xx reply.
-    pub async fn post(&self, url: Url, body: Bytes) -> Result<Vec<u8>, Failure> {
+    pub async fn post(&self, uri: Uri, body: Bytes) -> Result<Vec<u8>, Failure> {
         let _turn = self.share.turn().await;
-        let mut reply = self
-            .request(Method::POST, url)
-            .body(body)
-            .send()
-            .await
-            .map_err(|cause| Failure::retry(self.describe(cause)))?;
+        let (mut reply, deadline) = self.send(Method::POST, uri, body).await.map_err(Failure::retry)?;
         let mut body = Vec::new();
         while body.len() < MAX_REPLY_LEN
-            && let Ok(Some(chunk)) = reply.chunk().await
+            && let Ok(Some(Ok(frame))) = timeout_at(deadline, reply.frame()).await
         {
-            body.extend_from_slice(&chunk);
+            body.extend(frame.into_data().unwrap_or_default());
         }
         if reply.status().is_success() {
             return Ok(body);
@@ -73,35 +79,38 @@ impl Client {
     pub async fn probe(
         &self,
         method: Method,
-        url: Url,
+        uri: Uri,
         is_good: fn(StatusCode) -> bool,
     ) -> Result<(), String> {
-        let status = self.request(method, url).send().await.map_err(|cause| self.describe(cause))?.status();
+        let status = self.send(method, uri, Bytes::new()).await?.0.status();
         if is_good(status) { Ok(()) } else { Err(self.answered(status)) }
     }
 
-    fn request(&self, method: Method, url: Url) -> RequestBuilder {
-        let Settings { timeout, username, password, bearer_token, .. } = &self.settings;
-        let request = self.share.client.request(method, url).timeout(timeout.0).headers(self.headers.clone());
-        match (username, bearer_token) {
-            (Some(username), _) => request.basic_auth(username, password.as_ref().map(Secret::expose)),
-            (None, Some(token)) => request.bearer_auth(token.expose()),
-            (None, None) => request,
-        }
+    /// Also gives the time by which the rest of the reply is due.
+    async fn send(&self, method: Method, uri: Uri, body: Bytes) -> Result<(Response<Body>, Instant), String> {
+        let (mut request, deadline) = (Request::new(body.into()), Instant::now() + self.settings.timeout.0);
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+            (method, uri, self.headers.clone());
+        let cause = match timeout_at(deadline, self.share.transport.send(request)).await {
+            Ok(Ok(reply)) => return Ok((reply, deadline)),
+            Ok(Err(cause)) if !is_timeout(&*cause) => root_cause(&*cause),
+            _ => "no answer in time".into(),
+        };
+        Err(format!("{}: {cause}", self.endpoint()))
     }
 
     fn answered(&self, status: StatusCode) -> String {
         format!("{} answered {status}", self.endpoint())
     }
-
-    fn describe(&self, cause: reqwest::Error) -> String {
-        let cause =
-            if cause.is_timeout() { "no answer in time".into() } else { root_cause(&cause.without_url()) };
-        format!("{}: {cause}", self.endpoint())
-    }
 }
 
-fn retry_after(reply: &Response) -> Option<Duration> {
+fn is_timeout(error: &(dyn Error + 'static)) -> bool {
+    error.downcast_ref().is_some_and(reqwest::Error::is_timeout)
+        || error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
+        || error.source().is_some_and(is_timeout)
+}
+
+fn retry_after(reply: &Response<Body>) -> Option<Duration> {
     let text = reply.headers().get(RETRY_AFTER)?.to_str().ok()?;
     let wait = match text.parse() {
         Ok(seconds) => Duration::from_secs(seconds),

@@ -3,9 +3,10 @@
 mod client;
 mod pool;
 mod settings;
+mod transport;
 
 use futures_util::future::BoxFuture;
-use reqwest::{Method, StatusCode};
+use hyper::{Method, StatusCode};
 
 pub use client::Client;
 pub use pool::Pool;
@@ -17,13 +18,11 @@ pub struct HttpSink(pub Client);
 
 impl Sink for HttpSink {
     fn send<'a>(&'a self, message: &'a Message) -> BoxFuture<'a, Result<(), Failure>> {
-        Box::pin(async { self.0.post(self.0.endpoint().expose().clone(), message.body()).await.map(drop) })
+        Box::pin(async { self.0.post(self.0.uri.clone(), message.body()).await.map(drop) })
     }
 
     /// Receivers answer a HEAD in many ways. Only a refused login says that a POST would fail too.
     fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
-        Box::pin(self.0.probe(Method::HEAD, self.0.endpoint().expose().clone(), |status| {
-            status != StatusCode::UNAUTHORIZED
-        }))
+        Box::pin(self.0.probe(Method::HEAD, self.0.uri.clone(), |status| status != StatusCode::UNAUTHORIZED))
     }
 }

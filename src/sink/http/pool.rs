@@ -5,17 +5,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use reqwest::{Client, redirect};
+use hyper_util::client::proxy::matcher::Matcher;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use url::Origin;
 
 use super::Settings;
-use crate::net::{TlsSettings, root_cause};
-use crate::setting::{Invalid, Period};
-
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+use super::transport::{Transport, Way};
+use crate::setting::Invalid;
 
 pub struct Pool {
     size: usize,
@@ -24,21 +21,13 @@ pub struct Pool {
     total: Arc<Semaphore>,
     /// Each route's limit and its number of sinks.
     routes: HashMap<Origin, (Arc<Semaphore>, usize)>,
-    /// Sinks share connections unless they would make them differently.
-    clients: Vec<(ClientKey, Client)>,
-    former_clients: Vec<(ClientKey, Client)>,
-}
-
-#[derive(Clone, PartialEq)]
-struct ClientKey {
-    tls: Option<TlsSettings>,
-    connect_timeout: Period,
-    loopback: bool,
+    transports: Vec<(Way, Transport)>,
+    former_transports: Vec<(Way, Transport)>,
 }
 
 /// One sink's access to the pool.
 pub(super) struct Share {
-    pub client: Client,
+    pub transport: Transport,
     /// The sink's, its route's and the total. All take them in this order.
     limits: [Arc<Semaphore>; 3],
 }
@@ -59,13 +48,13 @@ impl Pool {
             sinks: 0,
             total: Arc::new(Semaphore::new(size)),
             routes: HashMap::new(),
-            clients: Vec::new(),
-            former_clients: former.map(|former| former.clients.clone()).unwrap_or_default(),
+            transports: Vec::new(),
+            former_transports: former.map(|former| former.transports.clone()).unwrap_or_default(),
         }
     }
 
     pub fn take_over(&mut self) {
-        self.former_clients.clear();
+        self.former_transports.clear();
     }
 
     /// Announces a sink. The parts are worked out from those announced.
@@ -78,7 +67,7 @@ impl Pool {
         let (route, sinks_on_route) = self.route(sink).clone();
         let part = (self.max_per_route / sinks_on_route.max(1)).min(self.size / self.sinks.max(1)).max(1);
         let own = Arc::new(Semaphore::new(sink.pool_size.map_or(part, |size| size.0)));
-        Ok(Share { client: self.client(sink)?, limits: [own, route, self.total.clone()] })
+        Ok(Share { transport: self.transport(sink)?, limits: [own, route, self.total.clone()] })
     }
 
     fn route(&mut self, sink: &Settings) -> &mut (Arc<Semaphore>, usize) {
@@ -87,24 +76,18 @@ impl Pool {
             .or_insert_with(|| (Arc::new(Semaphore::new(self.max_per_route)), 0))
     }
 
-    fn client(&mut self, sink: &Settings) -> Result<Client, Invalid> {
-        let tls = (sink.endpoint.expose().scheme() == "https").then(|| sink.tls.clone());
-        let key =
-            ClientKey { tls, connect_timeout: sink.connect_timeout, loopback: sink.endpoint.is_loopback() };
-        self.clients.extend(self.former_clients.extract_if(.., |(known, _)| *known == key));
-        if let Some((_, client)) = self.clients.iter().find(|(known, _)| *known == key) {
-            return Ok(client.clone());
+    fn transport(&mut self, sink: &Settings) -> Result<Transport, Invalid> {
+        let way = Way {
+            tls: (sink.endpoint.expose().scheme() == "https").then(|| sink.tls.clone()),
+            connect_timeout: sink.connect_timeout,
+            has_proxy: !sink.endpoint.is_loopback() && Matcher::from_env().intercept(&sink.uri()?).is_some(),
+        };
+        self.transports.extend(self.former_transports.extract_if(.., |(known, _)| *known == way));
+        if let Some((_, transport)) = self.transports.iter().find(|(known, _)| *known == way) {
+            return Ok(transport.clone());
         }
-        let builder = Client::builder()
-            // A followed redirect turns the POST into a GET, which can succeed without the points.
-            .redirect(redirect::Policy::none())
-            .connect_timeout(sink.connect_timeout.0)
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(self.max_per_route)
-            .tls_backend_preconfigured(sink.tls.connector()?);
-        let builder = if key.loopback { builder.no_proxy() } else { builder };
-        let client = builder.build().map_err(|cause| Invalid::new("", root_cause(&cause)))?;
-        self.clients.push((key, client.clone()));
-        Ok(client)
+        let transport = Transport::new(&way, self.max_per_route)?;
+        self.transports.push((way, transport.clone()));
+        Ok(transport)
     }
 }

@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::Uri;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use url::Position;
 
 use crate::net::{SecretUrl, TlsSettings};
 use crate::setting::{Count, Invalid, Period, Secret};
@@ -15,9 +19,9 @@ pub struct Settings {
     pub(super) endpoint: SecretUrl,
     #[serde(default)]
     headers: BTreeMap<String, Secret>,
-    pub(super) username: Option<String>,
-    pub(super) password: Option<Secret>,
-    pub(super) bearer_token: Option<Secret>,
+    username: Option<String>,
+    password: Option<Secret>,
+    bearer_token: Option<Secret>,
     #[serde(default)]
     pub(super) tls: TlsSettings,
     #[serde(default = "Period::seconds::<30>")]
@@ -34,6 +38,7 @@ impl Settings {
             return Err(Invalid::new("endpoint", "must start with http:// or https://"));
         }
         self.tls.check_scheme(url.scheme() == "https", "https")?;
+        self.uri()?;
         self.timeout.positive("timeout")?;
         self.connect_timeout.positive("connect_timeout")?;
         if self.password.is_some() && self.username.is_none() {
@@ -64,7 +69,32 @@ impl Settings {
         Err(Invalid::new("username", "is missing; IoTDB's REST service needs a login"))
     }
 
-    pub(super) fn headers(&self) -> Result<HeaderMap, Invalid> {
+    /// The endpoint less its login.
+    pub(super) fn uri(&self) -> Result<Uri, Invalid> {
+        let url = self.endpoint.expose();
+        let text = format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterQuery]);
+        text.parse().map_err(|cause| Invalid::new("endpoint", cause))
+    }
+
+    pub(super) fn headers_with_login(&self) -> Result<HeaderMap, Invalid> {
+        let (mut headers, url) = (self.headers()?, self.endpoint.expose());
+        let basic = |parts: [&[u8]; 2]| format!("Basic {}", BASE64_STANDARD.encode(parts.join(&b':')));
+        let in_url = [url.username(), url.password().unwrap_or_default()]
+            .map(|part| Vec::from_iter(percent_decode_str(part)));
+        let login = match (&self.username, &self.bearer_token, &in_url) {
+            (Some(name), ..) => {
+                basic([name.as_str(), self.password.as_ref().map_or("", Secret::expose)].map(str::as_bytes))
+            }
+            (_, Some(token), _) => format!("Bearer {}", token.expose()),
+            (.., [name, password]) if !name.is_empty() || !password.is_empty() => basic([name, password]),
+            _ => return Ok(headers),
+        };
+        let login = header_value("bearer_token", &login.into())?;
+        headers.try_insert(header::AUTHORIZATION, login).map_err(|cause| Invalid::new("headers", cause))?;
+        Ok(headers)
+    }
+
+    fn headers(&self) -> Result<HeaderMap, Invalid> {
         let json = HeaderValue::from_static("application/json");
         let agent = HeaderValue::from_static(concat!("afterwrite/", env!("CARGO_PKG_VERSION")));
         let mut headers = HeaderMap::from_iter([

@@ -144,36 +144,30 @@ impl Drop for KafkaSink {
 
 /// Each key with a JSON array of its objects, in their order.
 fn records(message: &Message) -> Vec<(Cow<'_, str>, Bytes)> {
-    let mut objects = message.objects();
-    if let Some((key, opening)) = objects.next().map(key_of)
-        && objects.all(|object| object.starts_with(opening))
-    {
-        return vec![(key, message.body())];
-    }
-    let (mut records, mut places) = (Vec::<(Cow<'_, str>, Vec<&[u8]>)>::new(), HashMap::default());
-    let mut last: Option<(&[u8], usize)> = None;
-    for object in message.objects() {
-        let place = match last.filter(|(opening, _)| object.starts_with(opening)) {
-            Some((_, place)) => place,
-            None => {
-                let (key, opening) = key_of(object);
-                let place = *places.entry(key.clone()).or_insert_with(|| {
-                    records.push((key, Vec::new()));
-                    records.len() - 1
-                });
-                last = Some((opening, place));
-                place
-            }
-        };
-        if let Some((_, parts)) = records.get_mut(place) {
-            parts.extend([if parts.is_empty() { b"[" } else { b"," }, object]);
+    let (body, mut objects) = (message.body(), message.objects().peekable());
+    let (mut records, mut places, mut start) =
+        (Vec::<(Cow<'_, str>, Vec<&[u8]>)>::new(), HashMap::default(), 1);
+    while let Some(first) = objects.next() {
+        let (key, opening) = key_of(first);
+        let others = std::iter::from_fn(|| objects.next_if(|object| object.starts_with(opening)));
+        let end = others.fold(start + first.len(), |end, object| end + 1 + object.len());
+        if records.is_empty() && objects.peek().is_none() {
+            return vec![(key, body)];
         }
+        let place = *places.entry(key.clone()).or_insert_with(|| {
+            records.push((key, Vec::new()));
+            records.len() - 1
+        });
+        if let Some((_, parts)) = records.get_mut(place) {
+            parts.extend([
+                if parts.is_empty() { b"[" } else { b"," },
+                body.get(start..end).unwrap_or_default(),
+            ]);
+        }
+        start = end + 1;
     }
-    let joined = |(key, mut parts): (_, Vec<&[u8]>)| {
-        parts.push(b"]");
-        (key, parts.concat().into())
-    };
-    records.into_iter().map(joined).collect()
+    records.iter_mut().for_each(|(_, parts)| parts.push(b"]"));
+    records.into_iter().map(|(key, parts)| (key, parts.concat().into())).collect()
 }
 
 /// An object's device or an alert's labels, and the start of the object that settles them.

@@ -5,6 +5,8 @@
 
 mod catalog;
 mod folder;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod log;
 mod segment_file;
 mod settings;

@@ -6,6 +6,8 @@
 
 mod databases;
 mod entry;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod holder;
 mod home;
 mod journal_outlet;

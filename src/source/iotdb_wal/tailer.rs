@@ -24,6 +24,8 @@ use crate::model::{Batch, Batches};
 use crate::source::log::{self, Closed};
 
 const LAG_INTERVAL: Duration = Duration::from_millis(250);
+/// Under steady writes, one round and one sync take what came in this time. A lone write does not wait.
+const MIN_ROUND: Duration = Duration::from_millis(3);
 /// The longest that the tailer sleeps, and so how soon it notices a stop that rings no bell.
 const IDLE_WAIT: Duration = Duration::from_secs(1);
 
@@ -131,9 +133,9 @@ impl Tailer {
         let mut lag_measured = Instant::now();
         let mut database = Database::new(&self.plan.dirs);
         loop {
-            let began = SystemTime::now();
+            let (began, round) = (SystemTime::now(), Instant::now());
             self.take_reports();
-            let mut more = false;
+            let (mut more, mut has_moved) = (false, false);
             for (key, node) in &mut self.nodes {
                 let before = node.position;
                 if first_round && saw_everything {
@@ -142,6 +144,7 @@ impl Tailer {
                 more |= node.read(&mut forwarder);
                 if node.position != before {
                     forwarder.outlet.mark(key, &node.position);
+                    has_moved = true;
                 }
             }
             forwarder.state?;
@@ -158,6 +161,9 @@ impl Tailer {
             if stop.is_cancelled() || (!more && until == Until::CaughtUp) {
                 return Ok(());
             } else if !more {
+                if has_moved {
+                    std::thread::sleep(MIN_ROUND.saturating_sub(round.elapsed()));
+                }
                 self.more.wait(IDLE_WAIT);
             }
         }

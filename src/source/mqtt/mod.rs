@@ -1,5 +1,6 @@
 //! Subscribes to an MQTT broker, in a persistent session.
 
+mod pace;
 mod settings;
 mod subscriber;
 

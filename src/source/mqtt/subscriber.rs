@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::Settings;
+use super::pace::Pace;
 use crate::journal::Marks;
 use crate::metrics::BrokerMetrics;
 use crate::model::{Share, clock_at};
@@ -144,7 +145,7 @@ impl Subscriber {
 
         let mut pings = interval_at(Instant::now() + keep_alive / 2, keep_alive / 2);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut silent_pings, hearing) = (0, self.inbox.intake.hearing.clone());
+        let (mut silent_pings, mut pace, hearing) = (0, Pace::default(), self.inbox.intake.hearing.clone());
         loop {
             let has_room = self.inbox.has_room();
             tokio::select! {
@@ -161,9 +162,10 @@ impl Subscriber {
                     }
                 }
                 () = hearing.asked(), if self.open_pings.is_empty() => self.ping(&mut connection).await?,
-                packet = connection.read(), if has_room => {
+                packet = async { pace.wait().await; connection.read().await }, if has_room => {
                     silent_pings = 0;
                     let taken = self.take_all_at_hand(packet?, &mut connection).await;
+                    pace.took(self.inbox.acks().len(), self.inbox.is_group_full());
                     self.inbox.close_group().await?;
                     taken?.into_iter().for_each(|time| hearing.caught_up_to(time));
                 }

@@ -68,7 +68,7 @@ impl Script {
             for (column, _) in batch.flagged_columns(chosen).filter(|(_, is_chosen)| *is_chosen) {
                 let point =
                     |value| Point { device: batch.device(), measurement: column.name(), timestamp, value };
-                column.get(row).into_iter().for_each(|value| writer.push(&point(value)));
+                column.get(row).into_iter().for_each(|value| _ = writer.push(&point(value)));
             }
         }
         let points: Batches = writer.take();

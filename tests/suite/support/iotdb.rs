@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Process, free_port, http_client, listed, wait_until};
+use super::{Process, free_port, http_client, jvm, listed, wait_until};
 
 /// Small files and buffers, so that a small workload rolls files and splits entries.
 const SETTINGS: &str = "
@@ -46,7 +46,9 @@ pub struct Iotdb {
 pub struct DataNode {
     pub home: PathBuf,
     pub rest_port: u16,
-    process: Process,
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub rpc_port: u16,
+    pub process: Process,
 }
 
 impl Iotdb {
@@ -65,18 +67,27 @@ impl Iotdb {
             fs::create_dir_all(home.join("conf")).unwrap();
             fs::write(home.join("conf/iotdb-system.properties"), properties).unwrap();
             fs::write(home.join("conf/logback.xml"), LOGBACK).unwrap();
-            (home, ports[5])
+            (home, ports)
         });
         let homes: Vec<_> = homes.collect();
         let config_node = java(&homes[0].0, "confignode.service.ConfigNode", 256);
-        let nodes = homes.into_iter().map(|(home, rest_port)| DataNode {
+        let nodes = homes.into_iter().map(|(home, [rpc_port, .., rest_port])| DataNode {
             process: DataNode::launch(&home),
             home,
             rest_port,
+            rpc_port,
         });
         let mut nodes: Vec<_> = nodes.collect();
         nodes.iter_mut().for_each(|node| node.wait_until_running(data_nodes));
         Self { nodes, _config_node: config_node, _dir: dir }
+    }
+
+    /// `IOTDB_JARS` points the same tests at another release.
+    pub fn class_path() -> String {
+        let dir = super::installed("IOTDB_JARS", "iotdb-2.0.1-beta");
+        let mut jars: Vec<_> = listed(&dir).iter().map(|jar| jar.display().to_string()).collect();
+        jars.sort_by_key(|jar| !jar.contains("/iotdb-server-"));
+        jars.join(":")
     }
 }
 
@@ -134,7 +145,7 @@ impl DataNode {
             .collect()
     }
 
-    fn try_post(&self, route: &str, body: &Value) -> Result<Value, ureq::Error> {
+    pub fn try_post(&self, route: &str, body: &Value) -> Result<Value, ureq::Error> {
         let request = http_client().post(format!("http://127.0.0.1:{}/rest/{route}", self.rest_port));
         let request = request.header("Authorization", "Basic cm9vdDpyb290").content_type("application/json");
         let reply = request.send(body.to_string())?.body_mut().read_to_string()?;
@@ -163,18 +174,10 @@ impl DataNode {
     }
 }
 
-/// `IOTDB_JARS` points the same tests at another release.
-fn class_path() -> String {
-    let dir = super::installed("IOTDB_JARS", "iotdb-2.0.1-beta");
-    let mut jars: Vec<_> = listed(&dir).iter().map(|jar| jar.display().to_string()).collect();
-    jars.sort_by_key(|jar| !jar.contains("/iotdb-server-"));
-    jars.join(":")
-}
-
 fn java(home: &Path, main_class: &str, mebibytes: u32) -> Process {
     let (mut command, home_text) = (Command::new("java"), home.display());
-    command.current_dir(home).args(["-cp", &class_path(), "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]);
-    command.args([format!("-Xmx{mebibytes}m"), format!("-XX:MaxDirectMemorySize={mebibytes}m")]);
+    command.current_dir(home).args(["-cp", &Iotdb::class_path()]).args(jvm::options(mebibytes));
+    command.arg(format!("-XX:MaxDirectMemorySize={mebibytes}m"));
     let packages = ["util.concurrent", "lang", "util", "nio", "io", "net"];
     command.args(packages.map(|package| format!("--add-opens=java.base/java.{package}=ALL-UNNAMED")));
     for part in ["CONFIGNODE", "IOTDB", "TSFILE"] {

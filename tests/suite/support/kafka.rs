@@ -106,6 +106,19 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
         wait_until("a topic's leaders", || (0..partitions).all(has_leader));
     }
 
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn delete(&self, topics: &[&str]) {
+        block_on(self.admin().delete_topics(topics, &AdminOptions::new())).unwrap();
+    }
+
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn count(&self, topic: &str, partitions: i32) -> i64 {
+        let admin = self.admin();
+        (0..partitions)
+            .map(|partition| admin.inner().fetch_watermarks(topic, partition, TIMEOUT).unwrap().1)
+            .sum()
+    }
+
     pub fn admin(&self) -> AdminClient<DefaultClientContext> {
         self.config().create().unwrap()
     }

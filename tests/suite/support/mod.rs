@@ -11,6 +11,7 @@ mod kafka;
 mod mosquitto;
 mod points;
 mod process;
+mod publisher;
 mod receiver;
 mod sidecar;
 mod wal_writer;
@@ -31,6 +32,7 @@ pub use kafka::Kafka;
 pub use mosquitto::Mosquitto;
 pub use points::{Ledger, Point, Received, assert_same_points, point};
 pub use process::{Process, printed};
+pub use publisher::Publisher;
 pub use receiver::Receiver;
 pub use sidecar::{Sidecar, afterwrite};
 pub use wal_writer::WalWriter;
@@ -56,6 +58,11 @@ pub fn free_port() -> u16 {
     let mut ports =
         std::iter::repeat_with(|| (20_000 + (first + TAKEN.fetch_add(1, Relaxed)) % 12_000) as u16);
     ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
+
+/// A number from the environment.
+pub fn setting(variable: &str, default: usize) -> usize {
+    std::env::var(variable).map_or(default, |number| number.parse().expect(variable))
 }
 
 pub fn project(path: &str) -> PathBuf {

@@ -2,6 +2,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
@@ -40,6 +41,20 @@ impl Process {
         self.child.id()
     }
 
+    /// In bytes: `VmRSS` for now, or `VmHWM` for the peak.
+    pub fn memory(&self, key: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(key)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn cpu_time(&self) -> Duration {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
+        let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+        Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum())
+    }
+
     pub fn log(&self) -> String {
         self.log.lock().clone()
     }
@@ -54,9 +69,14 @@ impl Process {
         self.log.lock().lines().find(|line| line.contains(text)).unwrap().into()
     }
 
+    /// `None` while it runs.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
+    }
+
     #[track_caller]
     pub fn assert_running(&mut self) {
-        assert_eq!(self.child.try_wait().unwrap(), None, "{} has ended", self.name);
+        assert_eq!(self.status(), None, "{} has ended", self.name);
     }
 
     pub fn signal(&self, signal: Signal) {

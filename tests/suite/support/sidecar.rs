@@ -1,6 +1,5 @@
 use std::path::PathBuf;
 use std::process::{Command, Output};
-use std::time::Duration;
 
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 use rustix::process::Signal;
@@ -19,6 +18,8 @@ pub struct Sidecar {
     pub stdout: Received,
     /// While it is shut, stdout is not read.
     pub stdout_valve: Valve,
+    /// For the environment of `run`.
+    pub variables: Vec<(&'static str, PathBuf)>,
     dir: TempDir,
 }
 
@@ -33,6 +34,7 @@ impl Sidecar {
             address: String::new(),
             stdout,
             stdout_valve,
+            variables: Vec::new(),
             dir: tempfile::tempdir().unwrap(),
         };
         std::fs::create_dir(sidecar.path("wal")).unwrap();
@@ -64,6 +66,11 @@ impl Sidecar {
         self.dir.path().join(path)
     }
 
+    pub fn keep_folder(&mut self) -> PathBuf {
+        self.dir.disable_cleanup(true);
+        self.path("")
+    }
+
     pub fn wal(&self, node: &str) -> WalWriter {
         WalWriter::create(&self.path("wal").join(node))
     }
@@ -80,14 +87,19 @@ impl Sidecar {
             valve.wait_until_open();
             stdout.push(line.as_bytes());
         };
-        let config = self.path("afterwrite.toml");
-        self.process =
-            Some(Process::start_reading(afterwrite().args(["run", "--config"]).arg(config), on_line));
+        let mut command = afterwrite();
+        command.args(["run", "--config"]).arg(self.path("afterwrite.toml")).envs(self.variables.clone());
+        self.process = Some(Process::start_reading(&mut command, on_line));
     }
 
     #[track_caller]
     pub fn start(&mut self) {
         self.launch();
+        self.wait_until_ready();
+    }
+
+    #[track_caller]
+    pub fn wait_until_ready(&mut self) {
         self.address = self.wait_for_log("serving /metrics")["address"].as_str().unwrap().into();
         self.wait_for_log("\"ready\"");
     }
@@ -162,19 +174,6 @@ impl Sidecar {
             points("in") == points("journalled") + points("filtered")
                 && points("matched") == settled + sum(&text, "queue_depth")
         });
-    }
-
-    pub fn peak_memory(&mut self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process().id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
-    }
-
-    #[allow(dead_code, reason = "for the benchmarks")]
-    pub fn cpu_time(&mut self) -> Duration {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process().id())).unwrap();
-        let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
-        Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum())
     }
 
     /// Each one's id, description and payload. The process must have stopped.

@@ -32,6 +32,7 @@ pub(super) struct Schema<'a> {
 }
 
 /// An object's value is its size and path, which travel as a blob.
+#[inline(always)]
 pub(super) fn data_type(code: u8) -> Result<DataType, Fault> {
     match code {
         OBJECT => Some(DataType::Blob),
@@ -41,6 +42,7 @@ pub(super) fn data_type(code: u8) -> Result<DataType, Fault> {
     .ok_or_else(|| Fault::unknown("data type", code))
 }
 
+#[inline(always)]
 fn within(number: i64, limit: usize) -> Result<usize, Fault> {
     let checked = usize::try_from(number).ok().filter(|number| *number <= limit);
     checked.ok_or_else(|| Fault::Invalid(format!("a count or length of {number} is outside 0 to {limit}")))
@@ -58,11 +60,13 @@ impl<'a> Fields<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn count(&mut self) -> Result<usize, Fault> {
         within(self.i32()?.into(), MAX_ENTRY_LEN)
     }
 
     /// A string with a fixed-size length. Null reads as empty.
+    #[inline(always)]
     pub fn name(&mut self) -> Result<Cow<'a, str>, Fault> {
         let len = self.i32()?;
         Ok(self.text(len.into())?.unwrap_or_default())
@@ -76,6 +80,7 @@ impl<'a> Fields<'a> {
         Ok(self.take(len)?)
     }
 
+    #[inline(always)]
     pub(super) fn schema(&mut self) -> Result<Schema<'a>, Fault> {
         let name = self.name()?;
         let [type_code, _encoding, _compressor] = self.array()?;
@@ -91,7 +96,11 @@ impl<'a> Fields<'a> {
         count: usize,
         mut item: impl FnMut(&mut Self) -> Result<T, Fault>,
     ) -> Result<Vec<T>, Fault> {
-        (0..count).map(|_| item(self)).collect()
+        let mut items = Vec::with_capacity(count.min(64));
+        for _ in 0..count {
+            items.push(item(self)?);
+        }
+        Ok(items)
     }
 
     pub(super) fn var_count(&mut self) -> Result<usize, Fault> {
@@ -108,11 +117,14 @@ impl<'a> Fields<'a> {
         self.list(segments, Self::var_text)
     }
 
+    #[inline(always)]
     fn text(&mut self, len: i64) -> Result<Option<Cow<'a, str>>, Fault> {
         if len == -1 {
             return Ok(None);
         }
-        Ok(Some(String::from_utf8_lossy(self.take(within(len, MAX_NAME_LEN)?)?)))
+        let bytes = self.take(within(len, MAX_NAME_LEN)?)?;
+        // The strict check is the quicker one.
+        Ok(Some(str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)))
     }
 
     fn unsigned_var(&mut self) -> Result<i64, Fault> {

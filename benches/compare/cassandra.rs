@@ -1,41 +1,51 @@
 //! The Cassandra sink and source, each beside the bare driver with the same rows and the same node.
 
-#![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a failure ends the run")]
-
-mod backlog;
-
 use std::time::{Duration, Instant};
 
-use backlog::support::{Cassandra, Sidecar, block_on};
-use backlog::{Backlog, Comparison, run_until};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use scylla::value::CqlTimestamp;
+
+use crate::backlog::{Backlog, run_until};
+use crate::report::{Report, Row, Target};
+use crate::support::{Cassandra, Sidecar, block_on};
 
 /// As many as the sink has with a trigger's usual queues and batches.
 const IN_FLIGHT: usize = 400;
 
-fn main() {
+pub fn run(report: &mut Report) {
     let (node, usual) = (Cassandra::start(""), Backlog::usual(100));
     let backlog = Backlog { length: usual.length.div_ceil(5000) * 100, ..usual };
-    let points = backlog.points();
-    for (table, options) in [("warm", ""), ("bare", ""), ("ours", ""), ("logged", "WITH cdc = true")] {
+    let (points, mut tables) = (backlog.points(), (0..).map(|number| format!("t{number}")));
+    let mut new_table = |options| {
         let columns = "device text, measurement text, at timestamp, value double, PRIMARY KEY ((device, measurement), at)";
+        let table = tables.next().unwrap();
         node.cql(&format!("CREATE TABLE ks.{table} ({columns}) {options}"));
-    }
-    Comparison::heading("Driver");
-    insert(&node, "warm", backlog);
-    let statement = "INSERT INTO ks.ours (device, measurement, at, value) VALUES (?, ?, :timestamp, ?)";
-    let mut sidecar = Sidecar::forwarding(&format!("{}statement = '{statement}'", node.sink()), "");
-    backlog.write(&sidecar);
-    let run = run_until(&mut sidecar, "points_delivered_total", points);
-    Comparison { case: "Sink".into(), points, run, bare: insert(&node, "bare", backlog) }.print();
-    select(&node, "ours", points);
+        table
+    };
+    let mut write = || {
+        let table = new_table("");
+        let statement =
+            format!("INSERT INTO ks.{table} (device, measurement, at, value) VALUES (?, ?, :timestamp, ?)");
+        let mut sidecar = backlog.before(&format!("{}statement = '{statement}'", node.sink()), "");
+        let (ours, bare) = (
+            run_until(&mut sidecar, "points_delivered_total", points),
+            insert(&node, &new_table(""), backlog),
+        );
+        select(&node, &table, points);
+        [Row::rate("Cassandra sink", ours, bare, Target::AtLeast(0.5))]
+    };
+    let _warms_the_node_up = write();
+    report.rounds(write);
 
-    insert(&node, "logged", backlog);
-    let bare = select(&node, "logged", points);
-    let config = format!("journal.keep = ['root']\n{}", node.source("time_columns = ['ks.logged.at']"));
-    let run = run_until(&mut Sidecar::new(&config), "points_journalled_total", points);
-    Comparison { case: "Source, beside a `SELECT`".into(), points, run, bare }.print();
+    report.rounds(|| {
+        let table = new_table("WITH cdc = true");
+        insert(&node, &table, backlog);
+        let source = node.source(&format!("time_columns = ['ks.{table}.at']"));
+        let bare = select(&node, &table, points);
+        let mut sidecar = Sidecar::new(&format!("journal.keep = ['root.ks.{table}']\n{source}"));
+        let ours = run_until(&mut sidecar, "points_journalled_total", points);
+        [Row::rate("Cassandra source, beside a `SELECT`", ours, bare, Target::AtLeast(0.5))]
+    });
 }
 
 fn insert(node: &Cassandra, table: &str, backlog: Backlog) -> Duration {

@@ -1,0 +1,93 @@
+//! A WAL backlog, and a run of the release binary over it.
+
+use std::time::{Duration, Instant};
+
+use crate::counter::Counter;
+use crate::report::Run;
+use crate::support::{Sidecar, setting, wait_until};
+
+pub const DOUBLE: u8 = 4;
+
+/// DOUBLE readings from 0 to 655, one a millisecond for each series.
+#[derive(Clone, Copy)]
+pub struct Backlog {
+    pub devices: usize,
+    pub measurements: usize,
+    /// Of each series.
+    pub length: usize,
+    pub rows_a_write: usize,
+}
+
+impl Backlog {
+    /// `POINTS` sets its size, which is rounded up to whole millions.
+    pub fn usual(rows_a_write: usize) -> Self {
+        let length = usize::div_ceil(setting("POINTS", 20_000_000), 1_000_000) * 1000;
+        Self { devices: 100, measurements: 10, length, rows_a_write }
+    }
+
+    pub fn series(self) -> usize {
+        self.devices * self.measurements
+    }
+
+    pub fn points(self) -> usize {
+        self.series() * self.length
+    }
+
+    pub fn write(self, sidecar: &Sidecar) {
+        let (mut wal, mut rng, rows) =
+            (sidecar.wal("root.plant-1"), fastrand::Rng::with_seed(1), self.rows_a_write);
+        for write in 0..self.devices * self.length / rows {
+            let column = |number| {
+                let readings = (0..rows).flat_map(|_| (f64::from(rng.u16(..)) / 100.0).to_be_bytes());
+                (format!("s{number}"), DOUBLE, readings.collect())
+            };
+            let columns: Vec<_> = (0..self.measurements).map(column).collect();
+            let time = 1_767_225_600_000 + (write / self.devices * rows) as i64;
+            wal.tablet(&format!("root.plant.d{}", write % self.devices), time..time + rows as i64, &columns);
+            if ((write + 1) * rows).is_multiple_of(100_000) {
+                wal.roll();
+            }
+        }
+    }
+
+    /// A sidecar that has this before it. `more` starts within the table of its trigger.
+    pub fn before(self, sink: &str, more: &str) -> Sidecar {
+        let sidecar = Sidecar::forwarding(sink, more);
+        self.write(&sidecar);
+        sidecar
+    }
+}
+
+fn start_afresh(sidecar: &mut Sidecar) -> Instant {
+    let _first_run = std::fs::remove_dir_all(sidecar.path("data"));
+    // Or the journal's first sync would pay for writing the WAL out.
+    rustix::fs::sync();
+    let start = Instant::now();
+    sidecar.start();
+    start
+}
+
+/// Runs the sidecar from an empty `data_dir` until exactly these points have come, and stops it.
+pub fn forward(sidecar: &mut Sidecar, counter: &Counter, points: usize) -> Run {
+    let run = counter.finish(points, start_afresh(sidecar), sidecar.process());
+    // A checkpoint counts too.
+    wait_until("a checkpoint", || sidecar.metric("journal_backlog_bytes") == 0.0);
+    let peak_memory = sidecar.process().memory("VmHWM");
+    sidecar.stop();
+    assert_eq!(counter.points(), 0);
+    Run { peak_memory, ..run }
+}
+
+/// The same until a metric has counted them.
+pub fn run_until(sidecar: &mut Sidecar, metric: &str, points: usize) -> Run {
+    let start = start_afresh(sidecar);
+    while sidecar.metric(metric) < points as f64 {
+        assert!(start.elapsed() < Duration::from_secs(600), "gave up waiting for {metric}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let (time, process) = (start.elapsed(), sidecar.process());
+    let run = Run { points, time, cpu: process.cpu_time(), peak_memory: process.memory("VmHWM") };
+    assert_eq!(sidecar.metric(metric), points as f64);
+    sidecar.stop();
+    run
+}

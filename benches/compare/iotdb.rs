@@ -1,0 +1,103 @@
+//! IoTDB's insert rate: alone, with afterwrite beside it, and with a Java trigger that forwards the same.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::counter::Counter;
+use crate::report::{Report, Row, Run, Target};
+use crate::support::{DataNode, Iotdb, Sidecar, printed, project, setting};
+
+/// Of 100 rows and 10 measurements.
+const TABLETS: usize = 5000;
+const POINTS: usize = TABLETS * 1000;
+const WARM_UP_ROUNDS: usize = 3;
+
+struct Bench<'a> {
+    node: &'a DataNode,
+    classes: &'a Path,
+    counter: Counter,
+    loads: usize,
+}
+
+pub fn run(report: &mut Report) {
+    let classes = tempfile::tempdir().unwrap();
+    let sources = ["Forward", "Load"].map(|name| project(&format!("benches/compare/java/{name}.java")));
+    printed(
+        Command::new("javac")
+            .args(["-proc:none", "-cp", &Iotdb::class_path(), "-d"])
+            .arg(classes.path())
+            .args(sources),
+    );
+    let usual_wal =
+        "wal_mode=ASYNC\nwal_buffer_size_in_byte=33554432\nwal_file_size_threshold_in_byte=31457280";
+    let iotdb = Iotdb::start(1, &format!("{usual_wal}\ntrigger_lib_dir={}", classes.path().display()));
+    printed(Command::new("jar").current_dir(classes.path()).args(["cf", "forward.jar", "Forward.class"]));
+    let mut bench =
+        Bench { node: &iotdb.nodes[0], classes: classes.path(), counter: Counter::start(), loads: 0 };
+
+    // The JVM's pace wanders, so each way is given its median time.
+    let rounds = (0..WARM_UP_ROUNDS + 2 * setting("ROUNDS", 3) + 1)
+        .map(|_| (bench.alone(), bench.with_trigger(), bench.with_afterwrite()));
+    let mut rounds = Vec::from_iter(rounds).split_off(WARM_UP_ROUNDS);
+    let mut median = |time: fn(&(Duration, Duration, Run)) -> Duration| {
+        rounds.sort_by_key(time);
+        rounds[rounds.len() / 2]
+    };
+    let (alone, trigger, ours) =
+        (median(|round| round.0).0, median(|round| round.1).1, median(|round| round.2.time).2);
+    report.add(Row::rate("IoTDB's inserts, beside IoTDB alone", ours, alone, Target::None));
+    let lost = [ours.time, trigger].map(|time| 100.0 * (1.0 - alone.div_duration_f64(time)));
+    report.add(Row::new(
+        "What IoTDB loses, beside a Java trigger",
+        "% of its rate",
+        lost,
+        Target::AtMost(0.5),
+    ));
+}
+
+impl Bench<'_> {
+    /// From the first insert to the last.
+    fn load(&mut self) -> (Instant, Duration) {
+        self.node.sql("flush");
+        rustix::fs::sync();
+        self.loads += 1;
+        let mut client = Command::new("java");
+        client.arg("-cp").arg(format!("{}:{}", self.classes.display(), Iotdb::class_path())).arg("Load");
+        let said = printed(
+            client.args([self.node.rpc_port.into(), TABLETS, self.loads * TABLETS].map(|n| n.to_string())),
+        );
+        let time = Duration::from_nanos(said.lines().last().unwrap().parse().unwrap());
+        (Instant::now() - time, time)
+    }
+
+    fn alone(&mut self) -> Duration {
+        self.load().1
+    }
+
+    fn with_trigger(&mut self) -> Duration {
+        let endpoint = format!("http://127.0.0.1:{}/in", self.counter.receiver.port);
+        self.node.sql(&format!(
+            "CREATE STATELESS TRIGGER forward AFTER INSERT ON root.plant.** AS 'Forward' WITH ('endpoint' = '{endpoint}')"
+        ));
+        let (start, time) = self.load();
+        let delivered = self.counter.finish(POINTS, start, &self.node.process).time;
+        self.node.sql("DROP TRIGGER forward");
+        time.max(delivered)
+    }
+
+    /// With the setting that the README asks for.
+    fn with_afterwrite(&mut self) -> Run {
+        let node = self.node;
+        let set_delay =
+            |ms| node.sql(&format!("SET CONFIGURATION 'wal_async_mode_fsync_delay_in_ms' = '{ms}'"));
+        set_delay(3);
+        let config = Sidecar::route(&self.node.source(), &self.counter.receiver.sink(), "batch_size = 1000");
+        let mut sidecar = Sidecar::new(&config).started();
+        let (starting, (start, time)) = (sidecar.process().cpu_time(), self.load());
+        let run = self.counter.finish(POINTS, start, sidecar.process());
+        sidecar.stop();
+        set_delay(1000);
+        Run { time: time.max(run.time), cpu: run.cpu - starting, ..run }
+    }
+}

@@ -1,0 +1,104 @@
+//! MQTT at QoS 1 to HTTP, beside the peers that send the same messages.
+
+use std::time::Instant;
+
+use crate::counter::Counter;
+use crate::peers::{Job, Peer};
+use crate::report::{Report, Row, Run, Target};
+use crate::support::{Mosquitto, Point, Process, Publisher, Sidecar, assert_same_points, point, wait_until};
+
+const FILTER: &str = "iot/#";
+const BATCH_SIZE: usize = 1000;
+
+pub fn run(report: &mut Report) {
+    let peers = Peer::named();
+    for (case, width, count) in
+        [("MQTT, 1 point a message", 1, 200_000), ("MQTT, 100 points a message", 100, 30_000)]
+    {
+        let load = Load::new(width, count);
+        report.rounds(|| {
+            let ours = load.through_afterwrite();
+            let theirs = Vec::from_iter(peers.iter().map(|peer| (peer.name, load.through(peer))));
+            let best = |figure: fn(&Run) -> f64| {
+                let best = theirs.iter().min_by(|(_, one), (_, other)| figure(one).total_cmp(&figure(other)));
+                best.map(|(name, run)| (format!("{case}, beside {name}"), *run))
+            };
+            let Some((((cpu, cheapest), (memory, leanest)), (rate, fastest))) =
+                best(Run::cpu_per_million).zip(best(Run::mebibytes)).zip(best(|run| -run.rate()))
+            else {
+                let case = format!("{case}, with no peer: set `TELEGRAF` or `NODE_RED`");
+                return vec![Row::new(&case, "M points/s", [ours.rate(), f64::NAN], Target::None).at(ours)];
+            };
+            vec![
+                Row::cpu(&format!("{cpu}: CPU"), [ours, cheapest], Target::AtMost(0.2)),
+                Row::memory(&format!("{memory}: memory"), [ours, leanest], Target::AtMost(0.25)),
+                Row::rate(&format!("{rate}: rate"), ours, fastest.time, Target::AtLeast(1.0)),
+            ]
+        });
+    }
+}
+
+/// Rows of 100 devices. Each row's timestamp is its number.
+struct Load {
+    rows: Vec<Vec<f64>>,
+    messages: Vec<(String, String)>,
+}
+
+impl Load {
+    fn new(width: usize, count: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(1);
+        // Never whole, since the peers write those without a point.
+        let mut value = || f64::from(rng.u16(..) | 1) / 100.0;
+        let rows = Vec::from_iter((0..count).map(|_| Vec::from_iter((0..width).map(|_| value()))));
+        let names = serde_json::json!(Vec::from_iter((0..width).map(|number| format!("s{number}"))));
+        let message = |(time, values): (usize, &Vec<f64>)| {
+            let (device, values) = (time % 100, serde_json::json!(values));
+            let row = format!(
+                r#"{{"device":"root.sg.d{device}","timestamp":{time},"measurements":{names},"values":{values}}}"#
+            );
+            (format!("iot/d{device}"), row)
+        };
+        Self { messages: rows.iter().enumerate().map(message).collect(), rows }
+    }
+
+    fn servers() -> (Mosquitto, Counter) {
+        (Mosquitto::with("max_inflight_messages 20000\nset_tcp_nodelay false"), Counter::start())
+    }
+
+    fn through_afterwrite(&self) -> Run {
+        let (broker, counter) = Self::servers();
+        let (source, batches) = (broker.source(FILTER, ""), format!("batch_size = {BATCH_SIZE}"));
+        let mut sidecar =
+            Sidecar::new(&Sidecar::route(&source, &counter.receiver.sink(), &batches)).started();
+        self.publish(&broker, &counter, sidecar.process())
+    }
+
+    fn through(&self, peer: &Peer) -> Run {
+        let ((broker, counter), dir) = (Self::servers(), tempfile::tempdir().unwrap());
+        let batch_messages = BATCH_SIZE / self.rows[0].len();
+        let job = Job { broker: broker.port, receiver: counter.receiver.port, batch_messages };
+        self.publish(&broker, &counter, &mut peer.start(dir.path(), job))
+    }
+
+    fn publish(&self, broker: &Mosquitto, counter: &Counter, forwarder: &mut Process) -> Run {
+        wait_until("a subscription", || {
+            forwarder.assert_running();
+            broker.count_in_log(&format!(" 1 {FILTER}")) > 0
+        });
+        let (starting, start) = (forwarder.cpu_time(), Instant::now());
+        Publisher::connect(broker.port).and_then(|mut client| client.publish(&self.messages)).unwrap();
+        let run = counter.finish(self.rows.len() * self.rows[0].len(), start, forwarder);
+        let sample = counter
+            .sample()
+            .into_iter()
+            .flat_map(|body| serde_json::from_slice::<Vec<Point>>(&body).unwrap());
+        let sample = Vec::from_iter(sample);
+        assert_same_points(&sample, &Vec::from_iter(sample.iter().map(|got| self.published(got))));
+        Run { cpu: run.cpu - starting, ..run }
+    }
+
+    fn published(&self, Point { measurement, timestamp, .. }: &Point) -> Point {
+        let value = self.rows[*timestamp as usize][measurement[1..].parse::<usize>().unwrap()];
+        point(&format!("root.sg.d{}", timestamp % 100), measurement, *timestamp, value)
+    }
+}

@@ -1,0 +1,38 @@
+//! Reads any bytes as a segment, and also as a payload whose checksum fits.
+
+use std::time::SystemTime;
+
+use super::frame::HEADER_LEN;
+use super::recovery::Scan;
+use super::{Draft, Frame, Marks};
+use crate::fuzz::Target;
+use crate::model::{Batches, Change, Kind, Pattern, Precision, Selection, Template, Tick, Value, batches};
+
+pub const TARGET: Target = Target { name: "journal", run, seeds };
+
+fn run(input: &[u8]) {
+    assert!(Scan::of(input, 0).map_or(true, |scan| scan.intact_end <= input.len()));
+    let Ok(frame) = Frame::new(0, input.get(HEADER_LEN..).unwrap_or_default().into()) else { return };
+    let (mut everything, mut copy) = (Selection::new([&Pattern::everything()]), Batches::default());
+    for batch in batches(frame.batch_bytes()) {
+        assert!(batch.points_from(&batch.all_columns(), 1) <= batch.points());
+        copy.push(&batch);
+        copy.push_columns(&batch, &everything.columns(&batch));
+    }
+    Template::of_changes(Precision::Ms).message(&copy);
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let (text, number, mut batches) = (Value::Text("a".into()), Value::Date(20260131), Batches::default());
+    let mut writer = batches.begin("root.d", ["a", "b", "c"], [1, 2].into_iter());
+    for cells in [[Some(&number), None], [Some(&text); 2], [Some(&text), Some(&number)]] {
+        writer.values(cells.into_iter());
+    }
+    drop(writer);
+    let delete = Change { measurement: "**", value: Value::NONE, kind: Kind::Delete, details: b"" };
+    batches.push_changes("root.*", 3, b",\"ttl\":1", [delete].into_iter());
+    let marks = Marks::from([("position".into(), vec![1])]);
+    let points =
+        Draft::new("db", &Default::default(), Default::default(), SystemTime::UNIX_EPOCH, marks, &batches);
+    [points, Draft::tick(Tick::default())].map(|mut draft| draft.placed_at(0, false).into()).into()
+}

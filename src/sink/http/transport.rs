@@ -1,0 +1,66 @@
+//! Carries requests. reqwest does TLS and proxies; where neither is needed, hyper alone costs less.
+
+use std::error::Error;
+use std::time::Duration;
+
+use hyper::{Request, Response};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use reqwest::{Body, redirect};
+
+use crate::net::{TlsSettings, root_cause};
+use crate::setting::{Invalid, Period};
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// Sinks share connections unless they would make them differently.
+#[derive(Clone, PartialEq)]
+pub struct Way {
+    pub tls: Option<TlsSettings>,
+    pub connect_timeout: Period,
+    pub has_proxy: bool,
+}
+
+#[derive(Clone)]
+pub enum Transport {
+    Plain(Box<legacy::Client<HttpConnector, Body>>),
+    General(reqwest::Client),
+}
+
+impl Transport {
+    pub fn new(way: &Way, max_idle: usize) -> Result<Self, Invalid> {
+        if way.tls.is_none() && !way.has_proxy {
+            let (mut connector, mut builder) =
+                (HttpConnector::new(), legacy::Client::builder(TokioExecutor::new()));
+            connector.set_connect_timeout(Some(way.connect_timeout.0));
+            connector.set_keepalive(Some(KEEP_ALIVE));
+            connector.set_nodelay(true);
+            builder
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .pool_max_idle_per_host(max_idle);
+            return Ok(Self::Plain(builder.build(connector).into()));
+        }
+        let builder = reqwest::Client::builder()
+            // A followed redirect turns the POST into a GET, which can succeed without the points.
+            .redirect(redirect::Policy::none())
+            .connect_timeout(way.connect_timeout.0)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(max_idle)
+            .tls_backend_preconfigured(way.tls.clone().unwrap_or_default().connector()?);
+        let builder = if way.has_proxy { builder } else { builder.no_proxy() };
+        builder.build().map(Self::General).map_err(|cause| Invalid::new("", root_cause(&cause)))
+    }
+
+    /// The error does not have the URL, which may hold a secret.
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Box<dyn Error + Send + Sync>> {
+        match self {
+            Self::Plain(client) => Ok(client.request(request).await?.map(Body::wrap)),
+            Self::General(client) => {
+                let reply = async { client.execute(request.try_into()?).await };
+                Ok(reply.await.map_err(reqwest::Error::without_url)?.into())
+            }
+        }
+    }
+}

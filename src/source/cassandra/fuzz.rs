@@ -1,0 +1,63 @@
+//! Reads any bytes as a segment, and also as the parts that its checksums would keep them from.
+
+#![expect(clippy::unwrap_used, reason = "a panic is how a target reports")]
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::LazyLock;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::folder::Extent;
+use super::log::segment::{self, Compression};
+use super::log::{Decoder, Description, Schema, first_table};
+use super::segment_file::{Next, Position, SegmentFile};
+use crate::fuzz::{Target, as_json, files, fixture};
+use crate::model::{Batches, Precision, Reader};
+
+pub const TARGET: Target = Target { name: "commit_log", run, seeds };
+
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    let json = std::fs::read(fixture("cassandra-5.0.9/schema.json")).unwrap();
+    let time_column = "ks.readings.at".to_owned().try_into().unwrap();
+    serde_json::from_slice::<Description>(&json).unwrap().schema(&[time_column], &Schema::default()).0
+});
+
+fn run(input: &[u8]) {
+    for mutation in mutations(input).iter().map(Vec::as_slice).chain([input]) {
+        let mut batches = Batches::default();
+        if Decoder::new(Precision::Ns).decode(mutation, &SCHEMA, &mut batches).is_ok() {
+            as_json(&batches);
+        }
+    }
+    for compression in [Compression::Lz4, Compression::Snappy, Compression::Deflate, Compression::Zstd] {
+        compression.inflate(input);
+    }
+}
+
+fn mutations(segment: &[u8]) -> Vec<Vec<u8>> {
+    let Some(id) = segment.get(4..).and_then(<[u8]>::first_chunk) else { return Vec::new() };
+    let mut file = File::from(memfd_create("segment", MemfdFlags::CLOEXEC).unwrap());
+    file.write_all(segment).unwrap();
+    let mut file = SegmentFile::new(file, u64::from_be_bytes(*id), Extent::Final).unwrap();
+    let (mut all, mut at) = (Vec::new(), Position::default());
+    loop {
+        at = match file.next(at) {
+            Ok(Next::Section { entries, after }) => {
+                let mut rest = Reader::new(&entries);
+                all.extend(std::iter::from_fn(|| segment::entry(&mut rest)).flatten().map(Vec::from));
+                after
+            }
+            Ok(Next::Damage { after: Some(after), .. }) => after,
+            _ => return all,
+        };
+    }
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let mut segments = files(&fixture("cassandra-5.0.9"));
+    let is_known = |mutation: &Vec<u8>| first_table(mutation).is_ok_and(|table| SCHEMA.contains_key(&table));
+    let known = Vec::from_iter(segments.iter().flat_map(|segment| mutations(segment)).filter(is_known));
+    segments.iter_mut().for_each(|segment| segment.truncate(8192));
+    [segments, known].concat()
+}
