@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::counter::Counter;
 use crate::report::{Report, Row, Run, Target};
-use crate::support::{DataNode, Iotdb, Sidecar, printed, project, setting};
+use crate::support::{DataNode, Iotdb, Sidecar, printed, project, setting, wait_until};
 
 /// Of 100 rows and 10 measurements.
 const TABLETS: usize = 5000;
@@ -59,7 +59,6 @@ pub fn run(report: &mut Report) {
 impl Bench<'_> {
     /// From the first insert to the last.
     fn load(&mut self) -> (Instant, Duration) {
-        self.node.sql("flush");
         rustix::fs::sync();
         self.loads += 1;
         let mut client = Command::new("java");
@@ -72,10 +71,12 @@ impl Bench<'_> {
     }
 
     fn alone(&mut self) -> Duration {
+        self.node.sql("flush");
         self.load().1
     }
 
     fn with_trigger(&mut self) -> Duration {
+        self.node.sql("flush");
         let endpoint = format!("http://127.0.0.1:{}/in", self.counter.receiver.port);
         self.node.sql(&format!(
             "CREATE STATELESS TRIGGER forward AFTER INSERT ON root.plant.** AS 'Forward' WITH ('endpoint' = '{endpoint}')"
@@ -92,8 +93,14 @@ impl Bench<'_> {
         let set_delay =
             |ms| node.sql(&format!("SET CONFIGURATION 'wal_async_mode_fsync_delay_in_ms' = '{ms}'"));
         set_delay(3);
+        node.sql("flush");
         let config = Sidecar::route(&self.node.source(), &self.counter.receiver.sink(), "batch_size = 1000");
         let mut sidecar = Sidecar::new(&config).started();
+        // The end of the last load may still be on its way to the WAL.
+        node.sql("INSERT INTO root.plant.marker(time, s) VALUES (1767225600000, 1)");
+        wait_until("the marker", || sidecar.metric("points_in_total") % 1000.0 == 1.0);
+        sidecar.wait_for_metric("points_delivered_total", sidecar.metric("points_in_total") as usize);
+        self.counter.reset();
         let (starting, (start, time)) = (sidecar.process().cpu_time(), self.load());
         let run = self.counter.finish(POINTS, start, sidecar.process());
         sidecar.stop();

@@ -92,11 +92,7 @@ impl Intake {
     }
 
     pub fn take(&mut self, batch: &Batch<'_>, metrics: &SourceMetrics) {
-        if self.demand.has_changed().unwrap_or(false) {
-            let Demand { paths, audience } = &*self.demand.borrow_and_update();
-            (self.needed, self.audience) =
-                (Selection::of_kinds(paths.iter().map(|(path, kinds)| (path, *kinds))), audience.clone());
-        }
+        self.follow_demand();
         self.watchers.show_batch(&self.source, batch);
         let needed = self.needed.columns(batch);
         let (mut columns, mut points, mut kept, mut is_wanted) = (0, 0, 0, false);
@@ -123,6 +119,15 @@ impl Intake {
             self.batches.push(batch)
         } else {
             self.batches.push_columns(batch, &needed)
+        }
+    }
+
+    /// The last demand also counts once its sender is gone, while a replaced source is still reading.
+    fn follow_demand(&mut self) {
+        let demand = self.demand.borrow_and_update();
+        if demand.has_changed() {
+            self.needed = Selection::of_kinds(demand.paths.iter().map(|(path, kinds)| (path, *kinds)));
+            self.audience = demand.audience.clone();
         }
     }
 
@@ -168,5 +173,23 @@ impl Intake {
         );
         self.batches.clear();
         Some(self.journal.append(draft))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::metrics::Metrics;
+    use crate::testing::row;
+
+    #[test]
+    fn a_source_that_is_replaced_before_its_first_point_still_keeps_what_is_needed() {
+        let (dir, metrics) = (tempfile::tempdir().unwrap(), Metrics::default());
+        let (journal, _) = Journal::open(dir.path(), 1 << 20, 0, metrics.journal(), |_| {}).unwrap();
+        let paths = vec![(Pattern::everything(), Kinds::VALUES)];
+        let (_, demand) = watch::channel(Demand { paths, ..Demand::default() });
+        let mut intake = Intake::new("in", journal, demand, Hearing::default(), Watchers::default());
+        intake.take(&row("root.d", &["s"], 1).iter().next().unwrap(), &metrics.log_source("in").source);
+        assert!(intake.has_points());
     }
 }

@@ -1,0 +1,114 @@
+//! The real servers that points are written to.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::oracle::value;
+use crate::support::{Cassandra, Iotdb, Kafka, Mosquitto, Publisher, block_on};
+
+const TOPIC: &str = "points";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Kind {
+    Iotdb,
+    Mqtt,
+    Kafka,
+    Cassandra,
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one of each")]
+pub enum Feed {
+    Iotdb(Iotdb),
+    Mqtt(Mosquitto, Option<Publisher>),
+    Kafka(Kafka, FutureProducer),
+    Cassandra(Cassandra),
+}
+
+impl Feed {
+    pub fn start(kind: Kind) -> Self {
+        match kind {
+            // What it deletes while we are down is beyond the promise.
+            Kind::Iotdb => Self::Iotdb(Iotdb::start(1, "delete_wal_files_period_in_ms=86400000")),
+            Kind::Mqtt => Self::Mqtt(Mosquitto::with("persistence true"), None),
+            Kind::Kafka => {
+                let broker = Kafka::start();
+                broker.create(TOPIC, 3);
+                let producer = broker.config().set("enable.idempotence", "true").create().unwrap();
+                Self::Kafka(broker, producer)
+            }
+            Kind::Cassandra => {
+                let node = Cassandra::start("");
+                node.cql("CREATE TABLE ks.cassandra (id text, at timestamp, s bigint, PRIMARY KEY (id, at)) WITH cdc = true");
+                Self::Cassandra(node)
+            }
+        }
+    }
+
+    /// Its table, which takes further keys.
+    pub fn source(&self) -> String {
+        match self {
+            Self::Iotdb(iotdb) => iotdb.nodes[0].source(),
+            Self::Mqtt(broker, _) => broker.source(TOPIC, ""),
+            Self::Kafka(broker, _) => broker.source(TOPIC, "start = 'beginning'\ninstance_id = 'only'"),
+            Self::Cassandra(node) => {
+                node.source("time_columns = ['ks.cassandra.at']").replace("sources.db", "sources.cdc")
+            }
+        }
+    }
+
+    /// Returns whether the server has acknowledged it.
+    pub fn write(&mut self, device: &str, times: Range<i64>) -> bool {
+        let (times, values): (Vec<_>, Vec<_>) = times.map(|time| (time, value(device, time))).unzip();
+        let rows = Vec::from_iter(values.chunks(1));
+        let message = json!({ "device": device, "timestamps": times, "measurements": ["s"], "values": rows })
+            .to_string();
+        match self {
+            Self::Iotdb(iotdb) => {
+                let tablet = json!({
+                    "device": device, "timestamps": times, "measurements": ["s"], "data_types": ["INT64"],
+                    "values": [values], "is_aligned": false,
+                });
+                iotdb.nodes[0].try_post("v2/insertTablet", &tablet).is_ok_and(|reply| reply["code"] == 200)
+            }
+            Self::Mqtt(broker, slot) => {
+                let client = slot.take().map_or_else(|| Publisher::connect(broker.port), Ok);
+                *slot = client
+                    .and_then(|mut client| client.publish(&[(TOPIC.into(), message)]).map(|()| client))
+                    .ok();
+                slot.is_some()
+            }
+            Self::Kafka(_, producer) => {
+                block_on(producer.send(FutureRecord::to(TOPIC).key(device).payload(&message), Duration::ZERO))
+                    .is_ok()
+            }
+            Self::Cassandra(node) => {
+                let id = device.rsplit('.').next().unwrap();
+                let insert = |(time, value)| {
+                    format!("INSERT INTO ks.cassandra (id, at, s) VALUES ('{id}', {time}, {value});")
+                };
+                let inserts = String::from_iter(times.iter().zip(&values).map(insert));
+                node.try_cql(&format!("BEGIN UNLOGGED BATCH {inserts} APPLY BATCH")).is_ok()
+            }
+        }
+    }
+
+    /// Mosquitto and Cassandra are always stopped in order, since a kill loses what they have acknowledged.
+    pub fn restart(&mut self, signal: Signal) {
+        match self {
+            Self::Iotdb(iotdb) => iotdb.nodes[0].restart(signal),
+            Self::Mqtt(broker, _) => {
+                broker.stop();
+                broker.start_again();
+            }
+            Self::Kafka(broker, _) => broker.restart(signal),
+            Self::Cassandra(node) => {
+                node.stop(Signal::TERM);
+                node.start_again();
+            }
+        }
+    }
+}
