@@ -1,8 +1,8 @@
 //! Brings the journal back after any stop.
 //!
-//! A crash can leave the newest segment empty, torn or partly zeroed. Nothing in that part was
-//! acknowledged, so it is set aside and the sources deliver it again. That includes intact frames of the
-//! last sync which lie behind a torn one, since they would overtake it.
+//! A crash can leave the last sync torn or partly zeroed. Nothing of it was acknowledged, so it is set
+//! aside from its first torn frame on, and the sources deliver it again. Intact frames behind that one
+//! would overtake it. Later damage to the last sync looks the same.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -53,7 +53,7 @@ pub(super) fn recover(dir: &Path) -> anyhow::Result<Recovered> {
         marks = scan.marks_before_damage;
         marks_past_damage = scan.marks.into_iter().chain(marks_past_damage).collect();
     }
-    [dir, &dir.join("..")].into_iter().try_for_each(segment::sync_dir).with_context(cannot_open)?;
+    dir.ancestors().take(2).try_for_each(segment::sync_dir).with_context(cannot_open)?;
     Ok(Recovered {
         marks_at_risk: newer.len() > 1,
         segments: older.into_iter().chain(newer).collect(),

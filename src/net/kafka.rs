@@ -35,7 +35,8 @@ const FIXED_PROPERTIES: [&str; 14] = [
     "group.id",
     "group.instance.id",
 ];
-const ALIASES: [[&str; 2]; 4] = [
+const ALIASES: [[&str; 2]; 5] = [
+    ["max.partition.fetch.bytes", "fetch.message.max.bytes"],
     ["sasl.mechanism", "sasl.mechanisms"],
     ["compression.type", "compression.codec"],
     ["linger.ms", "queue.buffering.max.ms"],

@@ -119,6 +119,22 @@ fn headers_and_logins_reach_the_receiver_and_nothing_else() {
 }
 
 #[test]
+fn a_login_in_the_url_becomes_a_header_with_a_proxy_and_without() {
+    let receiver = Receiver::start();
+    let own = format!("127.0.0.1:{}", receiver.port);
+    for (host, line) in [(&*own, "POST /in?a=b"), ("far.invalid", "POST http://far.invalid/in?a=b")] {
+        let sink = format!("type = 'http'\nendpoint = 'http://app:hunter%32@{host}/in?a=b#c'");
+        let mut sidecar = Sidecar::forwarding(&sink, "");
+        sidecar.variables = vec![("HTTP_PROXY", format!("http://{own}").into()), ("NO_PROXY", "".into())];
+        sidecar.wal("root.sg-1").write("root.d", 0..1);
+        sidecar.started().wait_for_metric("points_delivered_total", 1);
+        let request = receiver.requests.lock().pop().unwrap();
+        let headers = ["host", "authorization"].map(|name| &*request.headers[name]);
+        assert_eq!((&*request.line, headers), (line, [host, "Basic YXBwOmh1bnRlcjI="]));
+    }
+}
+
+#[test]
 fn a_failed_connection_does_not_show_the_url_s_secrets() {
     let sink = format!("type = 'http'\nendpoint = 'http://app:hunter2@127.0.0.1:{}/hunter2'", free_port());
     let mut sidecar = forwarding_three_points(&sink, "");

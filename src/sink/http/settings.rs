@@ -82,6 +82,7 @@ impl Settings {
         let in_url = [url.username(), url.password().unwrap_or_default()]
             .map(|part| Vec::from_iter(percent_decode_str(part)));
         let login = match (&self.username, &self.bearer_token, &in_url) {
+            _ if headers.contains_key(header::AUTHORIZATION) => return Ok(headers),
             (Some(name), ..) => {
                 basic([name.as_str(), self.password.as_ref().map_or("", Secret::expose)].map(str::as_bytes))
             }

@@ -12,6 +12,7 @@ use crate::net::{TlsSettings, root_cause};
 use crate::setting::{Invalid, Period};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// As in reqwest, so that a peer which has vanished shows within a minute on either way.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// Sinks share connections unless they would make them differently.
@@ -35,6 +36,9 @@ impl Transport {
                 (HttpConnector::new(), legacy::Client::builder(TokioExecutor::new()));
             connector.set_connect_timeout(Some(way.connect_timeout.0));
             connector.set_keepalive(Some(KEEP_ALIVE));
+            connector.set_keepalive_interval(Some(KEEP_ALIVE));
+            connector.set_keepalive_retries(Some(3));
+            connector.set_tcp_user_timeout(Some(2 * KEEP_ALIVE));
             connector.set_nodelay(true);
             builder
                 .pool_timer(TokioTimer::new())

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
@@ -19,7 +20,7 @@ pub struct Sidecar {
     /// While it is shut, stdout is not read.
     pub stdout_valve: Valve,
     /// For the environment of `run`.
-    pub variables: Vec<(&'static str, PathBuf)>,
+    pub variables: Vec<(&'static str, OsString)>,
     dir: TempDir,
 }
 

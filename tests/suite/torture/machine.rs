@@ -37,10 +37,10 @@ impl Machine {
         fs::create_dir(&synced).unwrap();
         fs::write(&control, [0; 32]).unwrap();
         sidecar.variables = vec![
-            ("LD_PRELOAD", library),
-            ("MACHINE_CONTROL", control.clone()),
-            ("MACHINE_DATA", data.clone()),
-            ("MACHINE_SYNCED", synced.clone()),
+            ("LD_PRELOAD", library.into()),
+            ("MACHINE_CONTROL", control.clone().into()),
+            ("MACHINE_DATA", data.clone().into()),
+            ("MACHINE_SYNCED", synced.clone().into()),
         ];
         Self { control: File::options().write(true).open(control).unwrap(), data, synced }
     }
