@@ -1,7 +1,6 @@
 //! The commands. Results go to stdout and logs to stderr.
 
 mod check;
-mod health;
 mod init;
 mod logging;
 mod reload;
@@ -16,6 +15,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config::{Config, ConfigError};
 use crate::store::VERIFYING_THREAD;
@@ -44,7 +44,7 @@ enum Command {
     /// Print a user's table for the configuration, with a hashed password or a new token
     User(user::Arguments),
     /// Exit with 0 if afterwrite answers on this machine, for a container's health check
-    Health(health::Arguments),
+    Health(remote::health::Arguments),
     /// Print the JSON Schema of the configuration, for an editor
     Schema,
     /// Print the completions for a shell
@@ -72,6 +72,7 @@ struct BadUsage(String);
 /// Runs the command line. The code is 0 for success, 1 for a failure, and 2 for bad usage or configuration.
 pub fn main() -> ExitCode {
     exit_on_panic();
+    allow_many_open_files();
     let result = match Command::parse() {
         Command::Init(arguments) => init::init(arguments),
         Command::Run(arguments) => on_one_thread(run::run(arguments)),
@@ -82,7 +83,7 @@ pub fn main() -> ExitCode {
         Command::DeadLetters(arguments) => on_one_thread(remote::dead_letters::dead_letters(arguments)),
         Command::Replay(arguments) => on_one_thread(remote::replay::replay(arguments)),
         Command::User(arguments) => user::user(arguments),
-        Command::Health(arguments) => on_one_thread(health::health(arguments)),
+        Command::Health(arguments) => on_one_thread(remote::health::health(arguments)),
         Command::Schema => writeln!(io::stdout(), "{:#}", crate::config::schema()).map_err(Into::into),
         Command::Completions { shell } => print_completions(shell),
     };
@@ -120,4 +121,10 @@ fn exit_on_panic() {
             std::process::exit(101);
         }
     }));
+}
+
+/// Each file of a WAL backlog is held open, and there can be thousands, as of connections.
+fn allow_many_open_files() {
+    let limit = getrlimit(Resource::Nofile).maximum;
+    let _stays_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
 }

@@ -10,7 +10,7 @@ use tracing::info;
 use super::reload::Reloader;
 use super::{BadUsage, ConfigFile, logging};
 use crate::admin::Server;
-use crate::config::{Config, WhenFull};
+use crate::config::Config;
 use crate::control::Control;
 use crate::metrics::Metrics;
 use crate::setting::{Invalid, ReadFiles};
@@ -79,7 +79,7 @@ async fn once(mut config: Config, mut signals: StopSignals) -> anyhow::Result<()
         );
     }
     // Files that are held open can wait, so nothing needs to be dropped.
-    config.general.journal.when_full = WhenFull::Block;
+    config.general.journal.block_when_full();
     let scratch;
     let data_dir = match &config.general.data_dir {
         Some(data_dir) => data_dir.to_path_buf(),

@@ -1,14 +1,13 @@
 //! The keys of a trigger's table that give it logic.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Config;
 use crate::model::{Kinds, Pattern};
-use crate::setting::{self, FilePath, Invalid, Period, ReadFiles, Size};
+use crate::setting::{self, Invalid, Period, Size};
 use crate::trigger::{
     AlertSettings, Cql, Definition, Pause, Recipient, ScriptFile, StateLimits, Texts, WindowSettings,
 };
@@ -29,7 +28,6 @@ pub(super) const KEYS: [&str; 14] = [
     "script_timeout",
     "script_memory",
 ];
-const MAX_SCRIPT_LEN: u64 = 4 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Logic {
@@ -88,7 +86,10 @@ impl Logic {
         });
         let script = self.script.map(|name| {
             Ok(ScriptFile {
-                text: read_within(&name, &config.general.trigger_root_dir)
+                text: config
+                    .general
+                    .trigger_root_dir
+                    .read_within(&name)
                     .map_err(|problem| Invalid::new("script", problem))?,
                 name,
                 timeout: self.script_timeout.positive("script_timeout")?,
@@ -122,25 +123,4 @@ impl Logic {
             pause: Pause::Never,
         })
     }
-}
-
-/// Links are followed first, so that none leads out of the folder.
-pub(super) fn read_within(name: &str, root: &FilePath) -> Result<String, String> {
-    let outside = || format!("lies outside trigger_root_dir, which is {}", root.display());
-    // Told by the name alone, so that the answer says nothing of other files.
-    if Path::new(name).components().any(|part| part == Component::ParentDir)
-        || !root.join(name).starts_with(&**root)
-    {
-        return Err(outside());
-    }
-    let resolved =
-        |path: &Path| path.canonicalize().map_err(|cause| format!("cannot read {}: {cause}", path.display()));
-    ReadFiles::note(&root.join(name));
-    let path = resolved(&root.join(name))?;
-    if !path.starts_with(resolved(root)?) {
-        return Err(outside());
-    } else if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_SCRIPT_LEN) {
-        return Err(format!("{} is not a file of at most {} MiB", path.display(), MAX_SCRIPT_LEN >> 20));
-    }
-    FilePath::from(root.join(name)).read_text()
 }

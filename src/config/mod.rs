@@ -24,6 +24,7 @@ mod trigger;
 mod typed;
 mod users;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -41,7 +42,7 @@ use crate::net::ServerTls;
 use crate::setting::{FilePath, Invalid, ReadFiles};
 use crate::sink::SinkSettings;
 use crate::source::SourceSettings;
-use crate::trigger::Feedback;
+use crate::trigger::{Feedback, StageDefinition};
 use tree::{Environment, Table};
 use typed::{named_tables, typed};
 
@@ -126,6 +127,29 @@ impl Config {
         self.general.journal.settle_when_full(can_wait);
         self.feedback = loops::check(self)?.into();
         Ok(())
+    }
+
+    /// The logic to run, by name. With `with_plain` that includes the triggers that only forward.
+    pub fn stages(&self, with_plain: bool) -> BTreeMap<String, StageDefinition> {
+        let after = self
+            .triggers
+            .iter()
+            .filter(|(_, trigger)| !trigger.is_before && (with_plain || !trigger.only_forwards()));
+        let after = after.map(|(name, Trigger { selector, logic, .. })| {
+            (
+                name.clone(),
+                StageDefinition::After { sources: selector.sources.clone(), trigger: logic.clone().into() },
+            )
+        });
+        let before = self.stores().filter_map(|(source, _)| {
+            let triggers =
+                self.triggers.values().filter(|trigger| trigger.is_before && trigger.selector.sees(source));
+            let mut triggers: Vec<_> = triggers.map(|trigger| trigger.logic.clone()).collect();
+            triggers.sort_by_key(|trigger| Reverse(trigger.path.depth()));
+            (!triggers.is_empty())
+                .then(|| (before_name(source), StageDefinition::Before { source: source.clone(), triggers }))
+        });
+        before.chain(after).collect()
     }
 
     pub fn takes_alerts(&self, sink: &str) -> bool {

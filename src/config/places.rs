@@ -36,9 +36,6 @@ impl Places {
         let place =
             keys.find_map(|key| self.of_key.get(key).or_else(|| self.of_key.get(&format!("{key}_file"))));
         let place = place.cloned().unwrap_or_else(|| self.file.display().to_string());
-        ConfigError(match invalid.key.as_str() {
-            "" => format!("{place}: {}", invalid.problem),
-            _ => format!("{place}: {invalid}"),
-        })
+        ConfigError(format!("{place}: {invalid}"))
     }
 }

@@ -144,6 +144,11 @@ impl Default for JournalSettings {
 }
 
 impl JournalSettings {
+    /// As if the file said so.
+    pub fn block_when_full(&mut self) {
+        (self.stated_when_full, self.when_full) = (Some(WhenFull::Block), WhenFull::Block);
+    }
+
     pub(super) fn settle_when_full(&mut self, sources_can_wait: bool) {
         self.when_full = self.stated_when_full.unwrap_or(if sources_can_wait {
             WhenFull::Block

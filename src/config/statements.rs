@@ -58,10 +58,7 @@ impl Config {
         let mut table = trigger_table(statement)?;
         if statement.is_on_table && !table.contains_key("sinks") && table.contains_key("script") {
             // Cassandra's form has no place for them.
-            let for_scripts = self
-                .sinks
-                .iter()
-                .filter(|(_, sink)| sink.cassandra().is_some_and(|sink| sink.statement.is_none()));
+            let for_scripts = self.sinks.iter().filter(|(_, sink)| sink.takes_only_statements());
             table.insert("sinks".into(), Vec::from_iter(for_scripts.map(|(name, _)| name.clone())).into());
         }
         let mut notes = self.cap(&mut table);

@@ -1,13 +1,9 @@
 //! Sources that are the way into a database, and the BEFORE triggers on that way.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use super::{Config, Trigger, trigger};
+use super::{Config, trigger};
 use crate::model::Pattern;
 use crate::setting::{Invalid, suggest};
 use crate::source::SourceSettings;
-use crate::trigger::StageDefinition;
 
 /// Names a source's write to its store among the triggers.
 pub fn store_name(source: &str) -> String {
@@ -50,7 +46,7 @@ impl Config {
                     suggest(store, self.sinks.keys().map(String::as_str))
                 ),
                 Some(sink) if sink.takes_alerts() => format!("{store} takes alerts, not points"),
-                Some(sink) if sink.cassandra().is_some_and(|sink| sink.statement.is_none()) => {
+                Some(sink) if sink.takes_only_statements() => {
                     format!("{store} needs a `statement` to take points")
                 }
                 Some(_) => continue,
@@ -123,29 +119,6 @@ impl Config {
             self.triggers.insert(name, trigger);
         }
         Ok(())
-    }
-
-    /// The logic to run, by name. With `with_plain` that includes the triggers that only forward.
-    pub fn stages(&self, with_plain: bool) -> BTreeMap<String, StageDefinition> {
-        let after = self
-            .triggers
-            .iter()
-            .filter(|(_, trigger)| !trigger.is_before && (with_plain || !trigger.only_forwards()));
-        let after = after.map(|(name, Trigger { selector, logic, .. })| {
-            (
-                name.clone(),
-                StageDefinition::After { sources: selector.sources.clone(), trigger: logic.clone().into() },
-            )
-        });
-        let before = self.stores().filter_map(|(source, _)| {
-            let triggers =
-                self.triggers.values().filter(|trigger| trigger.is_before && trigger.selector.sees(source));
-            let mut triggers: Vec<_> = triggers.map(|trigger| trigger.logic.clone()).collect();
-            triggers.sort_by_key(|trigger| Reverse(trigger.path.depth()));
-            (!triggers.is_empty())
-                .then(|| (before_name(source), StageDefinition::Before { source: source.clone(), triggers }))
-        });
-        before.chain(after).collect()
     }
 }
 

@@ -3,7 +3,6 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::logic::read_within;
 use super::tree::Table;
 use super::typed::{typed, typed_part};
 use super::{Config, kuiper, source};
@@ -274,7 +273,10 @@ impl Written {
             (Format::Json, _) => Encoding::Json,
             (Format::Avro, all) => Encoding::Avro(match &self.schema_file {
                 Some(name) => {
-                    let schema = read_within(name, &config.general.trigger_root_dir)
+                    let schema = config
+                        .general
+                        .trigger_root_dir
+                        .read_within(name)
                         .and_then(|json| AvroSchema::parse(json.as_bytes()));
                     Some(schema.map_err(|problem| Invalid::new("schema_file", problem))?)
                 }

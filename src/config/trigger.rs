@@ -12,9 +12,8 @@ use super::sections::Forward;
 use super::tree::Table;
 use super::typed::{also_suggesting, take_type, typed, typed_part};
 use super::{Config, sink, stores};
-use crate::model::{Kind, Pattern};
+use crate::model::{Kind, Pattern, Selector};
 use crate::setting::{self, Count, Invalid, Period, Size, suggest};
-use crate::store::Selector;
 use crate::trigger::{Definition, Findings};
 
 pub(super) type QueueNumber = Count<1024>;

@@ -8,10 +8,9 @@ use anyhow::ensure;
 use super::wire::Line;
 use super::{Caller, Control, Job, Lines, Refusal, streams};
 use crate::config::{Config, Privilege};
-use crate::model::Pattern;
+use crate::model::{Pattern, Selector};
 use crate::source::{Seen, Watch};
 use crate::sql::{Select, Watched};
-use crate::store::Selector;
 use crate::stream::{Stream, stream_path};
 use crate::trigger::{PointQuery, RowQuery};
 

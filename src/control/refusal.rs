@@ -56,7 +56,7 @@ impl From<SqlError> for Refusal {
 
 impl From<Invalid> for Refusal {
     fn from(invalid: Invalid) -> Self {
-        Self::bad(format!("{:.2000}", invalid.to_string().trim_start_matches(": ")))
+        Self::bad(format!("{:.2000}", invalid.to_string()))
     }
 }
 

@@ -89,7 +89,7 @@ impl Shared {
 }
 
 impl Journal {
-    /// Opens or creates the journal, and returns the marks from which sources resume.
+    /// Opens or creates the journal.
     ///
     /// Offsets below `known_end` were handed out before, and are not used again even if the frames
     /// there are gone.
@@ -99,7 +99,7 @@ impl Journal {
         known_end: u64,
         metrics: JournalMetrics,
         notify: impl Fn(Event) + Send + 'static,
-    ) -> anyhow::Result<(Self, Marks)> {
+    ) -> anyhow::Result<Self> {
         let mut recovered = recovery::recover(dir)?;
         recovered.marks.retain(|_, value| !value.is_empty());
         let size = recovered.segments.iter().map(|segment| segment.len).sum();
@@ -119,7 +119,7 @@ impl Journal {
         let shared = Arc::new(Shared {
             dir: dir.into(),
             max_size: max_size.into(),
-            marks: recovered.marks.clone().into(),
+            marks: recovered.marks.into(),
             metrics,
             state: Mutex::new(state),
             changed: Condvar::new(),
@@ -133,7 +133,7 @@ impl Journal {
         if recovered.marks_at_risk {
             drop(journal.settled());
         }
-        Ok((journal, recovered.marks))
+        Ok(journal)
     }
 
     /// Queues a frame. Callers bound memory by limiting their open receipts.

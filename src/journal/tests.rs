@@ -9,7 +9,9 @@ use crate::testing::row;
 const ROOMY: u64 = 1 << 30;
 
 fn open(dir: &Path, max_size: u64) -> (Journal, Marks) {
-    Journal::open(dir, max_size, 0, Metrics::default().journal(), |_| {}).unwrap()
+    let journal = Journal::open(dir, max_size, 0, Metrics::default().journal(), |_| {}).unwrap();
+    let marks = journal.marks();
+    (journal, marks)
 }
 
 fn draft(number: u8) -> Draft {
@@ -96,7 +98,7 @@ fn a_full_journal_waits_for_room_and_marks_outlive_their_segment() {
     let dir = tempfile::tempdir().unwrap();
     let (events, received) = mpsc::channel();
     let notify = move |event| events.send(event).unwrap();
-    let (journal, _) = Journal::open(dir.path(), 1000, 0, Metrics::default().journal(), notify).unwrap();
+    let journal = Journal::open(dir.path(), 1000, 0, Metrics::default().journal(), notify).unwrap();
     let once = Draft::only_marks(Marks::from([("once".into(), vec![7])]));
     journal.append(once).blocking_recv().unwrap();
     assert_eq!(received.recv(), Ok(Event::Synced));
@@ -123,7 +125,7 @@ fn offsets_that_were_handed_out_are_not_used_again() {
     let (bytes, ends) = written(dir.path(), 3);
     fs::write(segment::path(dir.path(), 0), &bytes[..ends[0]]).unwrap();
     let metrics = Metrics::default().journal();
-    let (journal, _) = Journal::open(dir.path(), ROOMY, ends[2] as u64, metrics.clone(), |_| {}).unwrap();
+    let journal = Journal::open(dir.path(), ROOMY, ends[2] as u64, metrics.clone(), |_| {}).unwrap();
     journal.append(draft(4)).blocking_recv().unwrap();
     assert_eq!(numbers(&journal), [1, 4]);
     assert_eq!(metrics.damaged_bytes.get(), (ends[2] - ends[0]) as u64);
@@ -145,14 +147,14 @@ fn a_newer_format_is_refused_and_left_alone() {
 fn an_empty_mark_removes_its_key() {
     let dir = tempfile::tempdir().unwrap();
     let open = || Journal::open(dir.path(), ROOMY, 0, Metrics::default().journal(), |_| {}).unwrap();
-    let (journal, _) = open();
+    let journal = open();
     for value in [vec![1], Vec::new()] {
         let marks = [("kept".into(), vec![2]), ("gone".into(), value)].into();
         journal.append(Draft::only_marks(marks)).blocking_recv().unwrap();
     }
     journal.close();
     let expected = Marks::from([("kept".into(), vec![2])]);
-    assert_eq!((journal.marks(), open().1), (expected.clone(), expected));
+    assert_eq!((journal.marks(), open().marks()), (expected.clone(), expected));
 }
 
 #[test]

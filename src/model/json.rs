@@ -1,28 +1,18 @@
-//! What the readers of JSON share.
+//! What the readers and writers of JSON share.
 
 use std::borrow::Cow;
+use std::io::Write;
 
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use super::{Value, decimal};
+
 /// A JSON string, borrowed unless it has escapes.
 #[derive(Debug, Deserialize, PartialEq)]
 #[serde(transparent)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
-
-/// One object of a message in [`super::Format::Typed`].
-#[derive(Deserialize)]
-pub struct Typed<'a> {
-    #[serde(borrow)]
-    pub device: Cow<'a, str>,
-    #[serde(borrow)]
-    pub measurement: Cow<'a, str>,
-    pub timestamp: i64,
-    pub value: &'a RawValue,
-    #[serde(rename = "type")]
-    pub type_name: &'a str,
-}
 
 pub fn without_bom(payload: &[u8]) -> &[u8] {
     payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload)
@@ -58,4 +48,46 @@ impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
         }
         deserializer.deserialize_map(InOrder)
     }
+}
+
+#[inline(always)]
+pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
+    match value {
+        Value::Boolean(true) => out.extend_from_slice(b"true"),
+        Value::Boolean(false) => out.extend_from_slice(b"false"),
+        Value::Int32(number) => out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes()),
+        Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => {
+            out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes());
+        }
+        Value::Float(number) => put_float(out, *number),
+        Value::Double(number) if decimal::put(out, *number) => {}
+        Value::Double(number) => put_float(out, *number),
+        Value::Text(text) | Value::String(text) => put_text(out, text),
+        Value::Digits(json) | Value::Json(json) => out.extend_from_slice(json.as_bytes()),
+        Value::Date(date) => {
+            let (year, rest) = (date / 10_000, date.unsigned_abs() % 10_000);
+            let _infallible = write!(out, "\"{year:04}-{:02}-{:02}\"", rest / 100, rest % 100);
+        }
+        Value::Blob(bytes) => {
+            let _infallible = write!(out, "\"0x{}\"", hex::encode(bytes));
+        }
+    }
+}
+
+#[inline]
+fn put_float<F: zmij::Float + Into<f64>>(out: &mut Vec<u8>, number: F) {
+    let wide: f64 = number.into();
+    if wide.is_finite() {
+        out.extend_from_slice(zmij::Buffer::new().format_finite(number).as_bytes());
+    } else if wide.is_nan() {
+        out.extend_from_slice(b"\"NaN\"");
+    } else if wide > 0.0 {
+        out.extend_from_slice(b"\"Infinity\"");
+    } else {
+        out.extend_from_slice(b"\"-Infinity\"");
+    }
+}
+
+pub fn put_text(out: &mut Vec<u8>, text: &str) {
+    let _infallible = serde_json::to_writer(out, text);
 }

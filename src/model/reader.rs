@@ -48,6 +48,10 @@ impl<'a> Reader<'a> {
         self.array().map(i16::from_be_bytes)
     }
 
+    pub fn u16(&mut self) -> Result<u16, Short> {
+        self.array().map(u16::from_be_bytes)
+    }
+
     pub fn i32(&mut self) -> Result<i32, Short> {
         self.array().map(i32::from_be_bytes)
     }

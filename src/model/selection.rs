@@ -1,8 +1,30 @@
-//! Picks the columns that any of several patterns matches.
+//! Says which points are wanted, and picks the columns that any of several patterns matches.
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Batch, Kinds, Pattern, PatternTrie, ShapeCache};
+
+/// Which points a trigger takes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selector {
+    pub path: Pattern,
+    /// `None` is every source.
+    pub sources: Option<Vec<String>>,
+    #[serde(default)]
+    pub kinds: Kinds,
+}
+
+impl Selector {
+    pub fn wanted(&self) -> (&Pattern, Kinds) {
+        (&self.path, self.kinds)
+    }
+
+    pub fn sees(&self, source: &str) -> bool {
+        self.sources.as_ref().is_none_or(|sources| sources.iter().any(|name| name == source))
+    }
+}
 
 pub struct Selection {
     trie: PatternTrie,

@@ -1,13 +1,12 @@
 //! The JSON object that stands for one point.
 
 use std::borrow::Cow;
-use std::io::Write;
 use std::ops::{ControlFlow, Range};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Batch, Batches, Column, DataType, Kind, Precision, Value, decimal};
+use super::{Batch, Batches, Column, DataType, Kind, Precision, Value, put_text, put_value};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -235,48 +234,6 @@ fn put_name(out: &mut Vec<u8>, name: &[u8]) {
     out.push(b'"');
     out.extend_from_slice(name);
     out.push(b'"');
-}
-
-#[inline(always)]
-pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
-    match value {
-        Value::Boolean(true) => out.extend_from_slice(b"true"),
-        Value::Boolean(false) => out.extend_from_slice(b"false"),
-        Value::Int32(number) => out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes()),
-        Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => {
-            out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes());
-        }
-        Value::Float(number) => put_float(out, *number),
-        Value::Double(number) if decimal::put(out, *number) => {}
-        Value::Double(number) => put_float(out, *number),
-        Value::Text(text) | Value::String(text) => put_text(out, text),
-        Value::Digits(json) | Value::Json(json) => out.extend_from_slice(json.as_bytes()),
-        Value::Date(date) => {
-            let (year, rest) = (date / 10_000, date.unsigned_abs() % 10_000);
-            let _infallible = write!(out, "\"{year:04}-{:02}-{:02}\"", rest / 100, rest % 100);
-        }
-        Value::Blob(bytes) => {
-            let _infallible = write!(out, "\"0x{}\"", hex::encode(bytes));
-        }
-    }
-}
-
-#[inline]
-fn put_float<F: zmij::Float + Into<f64>>(out: &mut Vec<u8>, number: F) {
-    let wide: f64 = number.into();
-    if wide.is_finite() {
-        out.extend_from_slice(zmij::Buffer::new().format_finite(number).as_bytes());
-    } else if wide.is_nan() {
-        out.extend_from_slice(b"\"NaN\"");
-    } else if wide > 0.0 {
-        out.extend_from_slice(b"\"Infinity\"");
-    } else {
-        out.extend_from_slice(b"\"-Infinity\"");
-    }
-}
-
-pub fn put_text(out: &mut Vec<u8>, text: &str) {
-    let _infallible = serde_json::to_writer(out, text);
 }
 
 #[cfg(test)]

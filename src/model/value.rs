@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Micros;
-use super::template::put_value;
+use super::put_value;
 
 /// The discriminants are stored in the journal. Those below 32 are also IoTDB's codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -279,8 +279,14 @@ pub enum Precision {
 }
 
 impl Precision {
+    const ALL: [Self; 3] = [Self::Ms, Self::Us, Self::Ns];
+
     pub fn from_code(code: u8) -> Option<Self> {
-        [Self::Ms, Self::Us, Self::Ns].into_iter().find(|precision| *precision as u8 == code)
+        Self::ALL.into_iter().find(|precision| *precision as u8 == code)
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|precision| precision.name() == name)
     }
 
     pub fn name(self) -> &'static str {

@@ -6,7 +6,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::is_loopback;
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
+}
+
+pub(super) fn is_same_host(one: &str, other: &str) -> bool {
+    one == other || (is_loopback(one) && is_loopback(other))
+}
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
@@ -31,9 +38,11 @@ impl<const DEFAULT_PORT: u16> Address<DEFAULT_PORT> {
 
     /// As far as the names tell.
     pub fn is_same_server(&self, other: &Self) -> bool {
-        let is_same_host = self.0.host() == other.0.host()
-            || [self, other].iter().all(|one| one.0.host_str().is_some_and(is_loopback));
-        is_same_host && self.port() == other.port()
+        is_same_host(self.host(), other.host()) && self.port() == other.port()
+    }
+
+    fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default()
     }
 
     fn port(&self) -> u16 {
@@ -43,6 +52,6 @@ impl<const DEFAULT_PORT: u16> Address<DEFAULT_PORT> {
 
 impl<const DEFAULT_PORT: u16> fmt::Display for Address<DEFAULT_PORT> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.0.host_str().unwrap_or_default(), self.port())
+        write!(f, "{}:{}", self.host(), self.port())
     }
 }

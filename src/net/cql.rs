@@ -133,19 +133,14 @@ impl AddressTranslator for OneNode {
 fn connector(tls: &TlsSettings) -> Result<SslConnectorBuilder, ErrorStack> {
     let mut builder = SslConnector::builder(SslMethod::tls_client())?;
     let mut store = X509StoreBuilder::new()?;
-    match tls.authorities_pem() {
-        Some(pem) => {
-            X509::stack_from_pem(pem.as_bytes())?.into_iter().try_for_each(|one| store.add_cert(one))?
-        }
+    let authorities: Vec<u8> = match tls.authorities_pem() {
+        Some(pem) => pem.as_bytes().into(),
         // The bundled OpenSSL does not know where the system keeps its authorities.
         None => {
-            let bundle = openssl_probe::probe()
-                .cert_file
-                .and_then(|file| std::fs::read(file).ok())
-                .unwrap_or_default();
-            X509::stack_from_pem(&bundle)?.into_iter().try_for_each(|one| store.add_cert(one))?;
+            openssl_probe::probe().cert_file.and_then(|file| std::fs::read(file).ok()).unwrap_or_default()
         }
-    }
+    };
+    X509::stack_from_pem(&authorities)?.into_iter().try_for_each(|one| store.add_cert(one))?;
     builder.set_cert_store(store.build());
     if let Some([certificates, key]) = tls.identity_pem() {
         let mut chain = X509::stack_from_pem(certificates.as_bytes())?.into_iter();

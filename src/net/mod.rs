@@ -12,10 +12,13 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-pub use address::Address;
+pub use address::{Address, is_loopback};
 pub use mqtt::{Broker, Connection, Dialer, MAX_PACKET_LEN, MqttError, Qos};
-pub use secret_url::{SecretUrl, is_loopback};
+pub use secret_url::SecretUrl;
 pub use tls::{ServerTls, TlsSettings};
+
+/// A connection that lasted this long starts the back-off anew.
+pub const STABLE_AFTER: Duration = Duration::from_secs(5);
 
 /// Waits that double from 50 ms to 2.5 s. Jitter makes each up to twice as long.
 pub fn backoff() -> ExponentialBackoff {

@@ -14,7 +14,7 @@ use rumqttc::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::secret_url::is_loopback;
+use super::address::is_same_host;
 use super::{SecretUrl, TlsSettings, root_cause};
 use crate::setting::{Invalid, Secret};
 
@@ -100,8 +100,7 @@ impl Broker {
 
     /// As far as the addresses tell.
     pub fn is_same_server(&self, other: &Self) -> bool {
-        self.port == other.port
-            && (self.host == other.host || (is_loopback(&self.host) && is_loopback(&other.host)))
+        self.port == other.port && is_same_host(&self.host, &other.host)
     }
 
     pub fn dialer(&self) -> Result<Dialer, Invalid> {

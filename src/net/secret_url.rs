@@ -6,6 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
+use super::is_loopback;
+
 /// Prints only as scheme, host and port.
 #[derive(Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
@@ -20,11 +22,6 @@ impl SecretUrl {
     pub fn is_loopback(&self) -> bool {
         self.0.host_str().is_some_and(is_loopback)
     }
-}
-
-pub fn is_loopback(host: &str) -> bool {
-    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }
 
 impl TryFrom<String> for SecretUrl {

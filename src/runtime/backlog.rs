@@ -11,7 +11,8 @@ use crate::bell::Bell;
 use crate::config::{Config, QueueSettings};
 use crate::journal::Journal;
 use crate::metrics::Metrics;
-use crate::store::{Position, Progress, RouteName, Selector, Span};
+use crate::model::Selector;
+use crate::store::{Position, Progress, RouteName, Span};
 use crate::trigger::StageDefinition;
 
 pub struct Backlog {

@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use super::cohorts::{CohortId, Cohorts};
+use super::pace::Pace;
 use super::queue::Offer;
 use super::route::{Lane, Route, device_hash, queue_of};
 use crate::journal::{Found, Frame, Journal, JournalReader};
@@ -49,12 +50,13 @@ pub struct Dispatcher {
     cohorts: Cohorts,
     have_room: mpsc::Receiver<usize>,
     template: Template,
+    pace: Pace,
 }
 
 #[expect(clippy::indexing_slicing, reason = "spans, routes and lanes are numbered by their places here")]
 impl Dispatcher {
     pub fn new(journal: Journal, have_room: mpsc::Receiver<usize>) -> Self {
-        let (routes, lanes, ranges, spans, named, cache, cohorts, template) = Default::default();
+        let (routes, lanes, ranges, spans, named, cache, cohorts, template, pace) = Default::default();
         let (reader, trie) = (journal.reader(), PatternTrie::new([]));
         Self {
             journal,
@@ -69,6 +71,7 @@ impl Dispatcher {
             cohorts,
             have_room,
             template,
+            pace,
         }
     }
 
@@ -97,8 +100,13 @@ impl Dispatcher {
     pub fn step(&mut self) -> io::Result<Step> {
         self.have_room.try_iter().for_each(|lane| self.cohorts.resume(lane));
         let now = Instant::now();
+        let moving = self.lanes.iter().filter(|lane| !lane.is_failing.load(Relaxed));
+        if let Some(until) = self.pace.pause(now, || moving.map(|lane| lane.queue.lock().bytes()).sum()) {
+            return Ok(Step::Idle(Some(until)));
+        }
         let deadline = self.cohorts.leave_stuck_lanes(now);
         let Some((cohort, at)) = self.cohorts.take_next(self.journal.head()) else {
+            self.pace = Pace::default();
             return Ok(Step::Idle(deadline));
         };
         let found = self.reader.read(at.frame);
@@ -127,7 +135,9 @@ impl Dispatcher {
                 self.template.style =
                     self.routes[route].route.settings.style_for(&frame.audience, frame.precision);
                 let offer = Offer { batch: &batch, columns, from, received: frame.received, now };
-                let Some(full_at) = self.lanes[lane].fill(&offer, &mut self.template) else { continue };
+                let (bytes, full_at) = self.lanes[lane].fill(&offer, &mut self.template);
+                self.pace.add(bytes);
+                let Some(full_at) = full_at else { continue };
                 if !self.cohorts.park(cohort, lane, full_at, self.ranges[route].clone(), Instant::now()) {
                     return;
                 }

@@ -9,6 +9,7 @@ mod dispatcher;
 mod engine;
 mod journalled;
 mod keeper;
+mod pace;
 mod plan;
 mod queue;
 mod replay;
@@ -39,11 +40,14 @@ pub use sources::FirstAttempts;
 pub use storage::Storage;
 
 use crate::config::{Config, WhenFull};
+use crate::journal::Frame;
 use crate::metrics::{Labels, Metrics};
+use crate::model::clock_at;
 use crate::sink::Sinks;
 use crate::source::Watchers;
 use crate::source::iotdb_wal::Until;
 use crate::store::RouteName;
+use crate::trigger::Arrival;
 use delivery::Delivery;
 use engine::{Engine, Histories};
 use journalled::Journalled;
@@ -126,7 +130,7 @@ impl Runtime {
     /// After an error, parts of it may have, and the next plan that is applied puts that right.
     pub fn apply(&mut self, plan: Plan, intent: Intent<'_>) -> anyhow::Result<Applied> {
         let Plan { config, dormant, sources, mut sinks } = plan;
-        sinks.take_over();
+        sinks.release_former();
         self.set_limits(&config);
         self.delivery.routes.aim(&config, &sinks)?;
         let is_running = self.sinks.replace(sinks).is_some();
@@ -262,4 +266,8 @@ impl Runtime {
         }
         Ok(behind.is_empty())
     }
+}
+
+fn arrival_of(frame: &Frame) -> Arrival {
+    Arrival { clock: clock_at(frame.received), precision: frame.precision, share: frame.share }
 }

@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::time::{Instant, SystemTime};
 
+use bytes::Bytes;
+
 use crate::config::QueueSettings;
 use crate::model::{Batch, Format, Template};
 use crate::sink::Message;
@@ -16,6 +18,8 @@ use crate::store::Position;
 const BYTES_PER_POINT: usize = 256;
 /// An empty queue keeps this much memory for its next points.
 const KEPT_BYTES: usize = 1024;
+/// Memory of this size comes from the kernel, page by page, so it is worth keeping for a moment.
+const COSTLY_BYTES: usize = 256 << 10;
 /// Moving the text up costs time, so this much that is settled may stay ahead of it, or a quarter of it.
 const MAX_SETTLED_BYTES: usize = 256 << 10;
 
@@ -61,6 +65,8 @@ pub struct Queue {
     /// Template objects, each followed by a comma. Those before `text_start` are settled.
     text: Vec<u8>,
     text_start: usize,
+    /// Its memory serves the next message, if the sink has let go of it.
+    last_body: Bytes,
     points: VecDeque<Point>,
     runs: VecDeque<Run>,
     /// A send of the first points is under way.
@@ -85,6 +91,7 @@ impl Queue {
             settings,
             text: Vec::new(),
             text_start: 0,
+            last_body: Bytes::new(),
             points,
             runs,
             sending: false,
@@ -97,7 +104,7 @@ impl Queue {
         self.points.len()
     }
 
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.text.len() - self.text_start
     }
 
@@ -187,7 +194,12 @@ impl Queue {
         let objects =
             self.text.get(self.text_start..self.text_start + bytes).filter(|objects| !objects.is_empty())?;
         self.sending = true;
-        Some(Message::new(objects, lens))
+        let buffer = std::mem::take(&mut self.last_body).try_into_mut().unwrap_or_default();
+        let message = Message::new(buffer, objects, lens);
+        if self.has_costly_memory() {
+            self.last_body = message.body();
+        }
+        Some(message)
     }
 
     /// Ends a send, which settled this many points. Returns how many others were dropped meanwhile.
@@ -218,7 +230,19 @@ impl Queue {
         if self.text_start >= self.bytes().min(MAX_SETTLED_BYTES.max(self.bytes() / 4)) {
             self.text.drain(..std::mem::take(&mut self.text_start));
         }
+        if !self.has_costly_memory() {
+            self.shrink_if_idle();
+        }
+    }
+
+    /// It stays until [`Self::shrink_if_idle`].
+    pub fn has_costly_memory(&self) -> bool {
+        self.text.capacity() >= COSTLY_BYTES
+    }
+
+    pub fn shrink_if_idle(&mut self) {
         if self.points.is_empty() && !self.awaited {
+            self.last_body = Bytes::new();
             self.text.shrink_to(KEPT_BYTES);
             self.points.shrink_to(KEPT_BYTES / size_of::<Point>());
             self.runs.shrink_to(KEPT_BYTES / size_of::<Run>());

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use tracing::{info, warn};
 
-use crate::store::{Position, Progress, RouteName, Selector, Span};
+use crate::model::Selector;
+use crate::store::{Position, Progress, RouteName, Span};
 
 /// The journal's first and last offsets.
 #[derive(Debug, Clone, Copy)]

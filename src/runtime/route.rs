@@ -105,18 +105,19 @@ pub struct RoomSignal {
 }
 
 impl Lane {
-    /// Returns where the lane became full, if it did.
-    pub fn fill(&self, offer: &Offer<'_>, template: &mut Template) -> Option<Position> {
+    /// Returns how many bytes were queued, and where the lane became full, if it did.
+    pub fn fill(&self, offer: &Offer<'_>, template: &mut Template) -> (usize, Option<Position>) {
         let mut queue = self.queue.lock();
-        let (had, had_full_batch) = (queue.len(), queue.has_full_batch());
+        let (had, had_bytes, had_full_batch) = (queue.len(), queue.bytes(), queue.has_full_batch());
         let full_at = queue.fill(offer, template);
         self.route.count_matched(queue.len() - had);
+        let bytes = queue.bytes() - had_bytes;
         let wakes_sender = queue.len() > had && (had == 0 || queue.has_full_batch() != had_full_batch);
         drop(queue);
         if wakes_sender {
             self.filled.notify_one();
         }
-        full_at
+        (bytes, full_at)
     }
 
     /// Runs a change that takes points out, and that returns how many of them it dropped.

@@ -20,6 +20,8 @@ use crate::store::{DeadLetter, DeadLetters, Origin};
 
 /// With the back-off, a failure that does not say whose fault it is gets about half a minute to pass.
 const MAX_UNSURE_SENDS: usize = 12;
+/// A queue that has been empty for this long gives its memory back.
+const IDLE_AFTER: Duration = Duration::from_millis(10);
 
 /// How far a stop has come. It only moves forward.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,14 +126,17 @@ impl Sender {
                     {
                         return Some((queue.begin_send(limit, self.target.max_message_len())?, oldest));
                     }
-                    _ => due.map(|(_, due)| due),
+                    Some((_, due)) => Some(due),
+                    None => queue.has_costly_memory().then(|| std::time::Instant::now() + IDLE_AFTER),
                 }
             };
             tokio::select! {
-                () = self.lane.filled.notified() => {}
-                Some(()) = async { sleep_until(due?.into()).await; Some(()) } => {}
-                changed = self.phase.changed() => changed.ok()?,
+                            () = self.lane.filled.notified() => {}
+                            Some(()) = async { sleep_until(due?.into()).await; Some(()) } => {
+             self.lane.queue.lock().shrink_if_idle();
             }
+                            changed = self.phase.changed() => changed.ok()?,
+                        }
         }
     }
 

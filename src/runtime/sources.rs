@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::bail;
 use futures_util::future::{join_all, try_join_all};
 use tokio::sync::{Mutex, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tracing::{Instrument, Span, error, error_span, info, warn};
+use tracing::{Instrument, error, error_span};
 
 use super::engine::Stages;
 use super::journalled::needed_paths;
 use super::{Intent, Planned, Storage};
 use crate::config::{Config, before_name};
 use crate::metrics::Metrics;
-use crate::model::Audience;
+use crate::model::{Assignment, Audience};
 use crate::source::iotdb_wal::{self, Until};
 use crate::source::{Connected, Demand, Hearings, Intake, SourceSettings, Watchers, cassandra, kafka, mqtt};
 use crate::trigger::StageDefinition;
@@ -222,9 +221,16 @@ impl Starter {
     async fn run(self, planned: Planned, until: Until, tried: oneshot::Sender<anyhow::Error>) {
         let (name, stop, hearing, mut tried) =
             (self.intake.source.clone(), self.stop.clone(), self.intake.hearing.clone(), Some(tried));
+        if !matches!(planned, Planned::Kafka(_)) {
+            // The name may have been a Kafka source's.
+            hearing.assign(Assignment::default());
+        }
         let outcome = match planned {
             _ if stop.is_cancelled() => Ok(()),
-            Planned::Log(plan) => self.tail(plan, until, &mut tried).await,
+            Planned::Log(plan) => {
+                let (metrics, marks) = (self.metrics.log_source(&name), self.storage.journal.marks());
+                iotdb_wal::run(plan, until, self.intake, marks, metrics, &mut tried, stop).await
+            }
             Planned::Cassandra(settings) => {
                 let (metrics, marks) = (self.metrics.cdc_source(&name), self.storage.journal.marks());
                 cassandra::run(*settings, self.intake, &marks, metrics, &mut tried, stop).await
@@ -251,33 +257,6 @@ impl Starter {
         {
             error!("{cause:#}");
         }
-    }
-
-    async fn tail(
-        self,
-        plan: iotdb_wal::Plan,
-        until: Until,
-        tried: &mut Option<oneshot::Sender<anyhow::Error>>,
-    ) -> anyhow::Result<()> {
-        let Self { intake, stop, storage, metrics, .. } = self;
-        plan.advice.iter().for_each(|advice| warn!("{advice}"));
-        info!(dirs = ?plan.dirs, precision = %plan.precision, replicated = plan.replicated, "reading IoTDB's WAL");
-        let (metrics, span) = (metrics.log_source(&intake.source), Span::current());
-        let prepare = move || {
-            span.in_scope(|| iotdb_wal::prepare(plan, until, intake, &storage.journal.marks(), metrics))
-        };
-        let prepared = tokio::task::spawn_blocking(prepare).await??;
-        if let Some(problem) = prepared.problem().filter(|_| until == Until::CaughtUp) {
-            bail!("{problem}");
-        }
-        *tried = None;
-        let (bell, span, stopped) = (prepared.bell(), Span::current(), stop.clone());
-        let mut running = tokio::task::spawn_blocking(move || span.in_scope(|| prepared.run(&stop)));
-        if stopped.run_until_cancelled(&mut running).await.is_none() {
-            bell.ring();
-            running.await?;
-        }
-        Ok(())
     }
 
     fn subscriber(self, settings: &mqtt::Settings) -> anyhow::Result<mqtt::Subscriber> {

@@ -36,7 +36,7 @@ impl Storage {
             Event::Full => full.ring(),
         };
         let known_end = resume::known_end(&store.progress()?).max(engine::known_end(store.stages()?)?);
-        let (journal, _) = Journal::open(
+        let journal = Journal::open(
             &data_dir.join("journal"),
             settings.journal.max_size.0,
             known_end,

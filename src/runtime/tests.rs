@@ -13,8 +13,8 @@ use crate::bell::Bell;
 use crate::config::QueueSettings;
 use crate::journal::{Draft, Journal, Marks};
 use crate::metrics::Metrics;
-use crate::model::{Batches, Value};
-use crate::store::{Progress, RouteName, Selector};
+use crate::model::{Batches, Selector, Value};
+use crate::store::{Progress, RouteName};
 
 const PATHS: [&str; 3] = ["root", "root.*.b", "root.d1"];
 
@@ -59,8 +59,7 @@ fn new_route(
 impl World {
     fn new(seed: u64) -> Self {
         let (dir, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
-        let (journal, _) =
-            Journal::open(dir.path(), 1 << 30, 0, Metrics::default().journal(), |_| {}).unwrap();
+        let journal = Journal::open(dir.path(), 1 << 30, 0, Metrics::default().journal(), |_| {}).unwrap();
         let (have_room, room_signals) = mpsc::channel();
         let (room, mut dispatcher) = (
             RoomSignal { lanes: have_room, bell: Bell::default() },

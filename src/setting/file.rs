@@ -4,10 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+
+/// Of a script or a schema.
+const MAX_LEN_WITHIN: u64 = 4 << 20;
 
 thread_local! {
     /// serde passes no context to a value, so the folder of the file being read waits here.
@@ -36,6 +39,28 @@ impl FilePath {
         let text = std::fs::read_to_string(&self.0)
             .map_err(|cause| format!("cannot read {}: {cause}", self.display()))?;
         Ok(text.trim_start_matches('\u{feff}').into())
+    }
+
+    /// The text of a file in this folder, which is `trigger_root_dir`. Links are followed first, so that none leads out.
+    pub fn read_within(&self, name: &str) -> Result<String, String> {
+        let outside = || format!("lies outside trigger_root_dir, which is {}", self.display());
+        // Told by the name alone, so that the answer says nothing of other files.
+        if Path::new(name).components().any(|part| part == Component::ParentDir)
+            || !self.join(name).starts_with(&**self)
+        {
+            return Err(outside());
+        }
+        let resolved = |path: &Path| {
+            path.canonicalize().map_err(|cause| format!("cannot read {}: {cause}", path.display()))
+        };
+        ReadFiles::note(&self.join(name));
+        let path = resolved(&self.join(name))?;
+        if !path.starts_with(resolved(self)?) {
+            return Err(outside());
+        } else if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_LEN_WITHIN) {
+            return Err(format!("{} is not a file of at most {} MiB", path.display(), MAX_LEN_WITHIN >> 20));
+        }
+        Self::from(self.join(name)).read_text()
     }
 }
 

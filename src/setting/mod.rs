@@ -18,7 +18,7 @@ const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
 
 /// A setting that is well-formed but cannot work.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("{key}: {problem}")]
+#[error("{key}{}{problem}", if key.is_empty() { "" } else { ": " })]
 pub struct Invalid {
     pub key: String,
     pub problem: String,

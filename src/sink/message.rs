@@ -1,6 +1,6 @@
 //! One batch of points, ready to send.
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 #[derive(Debug, Clone)]
 pub struct Message {
@@ -11,16 +11,23 @@ pub struct Message {
 
 impl Message {
     /// `objects` are one or more template objects, each followed by a comma that `lens` counts.
-    pub fn new(objects: &[u8], lens: Vec<u32>) -> Self {
+    pub fn new(mut buffer: BytesMut, objects: &[u8], lens: Vec<u32>) -> Self {
         let unseparated = objects.strip_suffix(b",").unwrap_or(objects);
-        Self { body: [b"[", unseparated, b"]"].concat().into(), lens }
+        buffer.clear();
+        buffer.reserve(unseparated.len() + 2);
+        [b"[", unseparated, b"]"].into_iter().for_each(|part| buffer.extend_from_slice(part));
+        Self { body: buffer.freeze(), lens }
     }
 
     /// From a JSON array that was a message before.
     pub fn parse(body: &[u8]) -> Option<Self> {
         let objects: Vec<&serde_json::value::RawValue> = serde_json::from_slice(body).ok()?;
         let text = String::from_iter(objects.iter().flat_map(|object| [object.get(), ","]));
-        Some(Self::new(text.as_bytes(), objects.iter().map(|object| object.get().len() as u32 + 1).collect()))
+        Some(Self::new(
+            BytesMut::new(),
+            text.as_bytes(),
+            objects.iter().map(|object| object.get().len() as u32 + 1).collect(),
+        ))
     }
 
     /// The JSON array.

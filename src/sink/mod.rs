@@ -139,6 +139,11 @@ impl SinkSettings {
         if let SinkKind::Cassandra(settings) = &self.kind { Some(settings) } else { None }
     }
 
+    /// Cassandra, with no `statement` for points.
+    pub fn takes_only_statements(&self) -> bool {
+        self.cassandra().is_some_and(|sink| sink.statement.is_none())
+    }
+
     /// Whether it can be given more than plain values.
     pub fn takes_changes(&self) -> bool {
         self.format == Format::Changes

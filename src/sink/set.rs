@@ -7,7 +7,7 @@ use super::alertmanager::AlertmanagerSink;
 use super::{Sink, SinkKind, SinkSettings, cassandra, http, iotdb, kafka, mqtt, stdout};
 use crate::setting::Invalid;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct PoolSizes {
     pub http: usize,
     pub http_per_route: usize,
@@ -16,6 +16,7 @@ pub struct PoolSizes {
 
 pub struct Sinks {
     pub by_name: BTreeMap<String, Arc<dyn Sink>>,
+    sizes: PoolSizes,
     http: http::Pool,
     mqtt: mqtt::Pools,
     alertmanagers: BTreeMap<String, Arc<AlertmanagerSink>>,
@@ -32,6 +33,7 @@ impl Sinks {
     ) -> Result<Self, Invalid> {
         let mut sinks = Self {
             by_name: BTreeMap::new(),
+            sizes,
             http: http::Pool::new(sizes.http, sizes.http_per_route, former.map(|former| &former.http)),
             mqtt: mqtt::Pools::new(sizes.mqtt, former.map(|former| &former.mqtt)),
             alertmanagers: BTreeMap::new(),
@@ -50,9 +52,9 @@ impl Sinks {
     }
 
     /// Lets go of the former connections that no sink took over.
-    pub fn take_over(&mut self) {
-        self.http.take_over();
-        self.mqtt.take_over();
+    pub fn release_former(&mut self) {
+        self.http.release_former();
+        self.mqtt.release_former();
     }
 
     fn make(
@@ -76,8 +78,11 @@ impl Sinks {
             SinkKind::Stdout => Arc::new(stdout::StdoutSink),
             SinkKind::Iotdb(sink) => Arc::new(iotdb::IotdbSink(http::Client::new(sink, &mut self.http)?)),
             SinkKind::Alertmanager(settings) => {
-                let former = former.and_then(|former| former.alertmanagers.get(name));
-                let sink = AlertmanagerSink::new(settings, &mut self.http, former)?;
+                let has_same_pool = former.is_some_and(|former| former.sizes == self.sizes);
+                let sink = match former.and_then(|former| former.alertmanagers.get(name)) {
+                    Some(same) if has_same_pool && same.settings == *settings => same.clone(),
+                    former => AlertmanagerSink::new(settings, &mut self.http, former)?,
+                };
                 self.alertmanagers.insert(name.into(), sink.clone());
                 sink
             }

@@ -185,7 +185,7 @@ mod tests {
     #[test]
     fn a_source_that_is_replaced_before_its_first_point_still_keeps_what_is_needed() {
         let (dir, metrics) = (tempfile::tempdir().unwrap(), Metrics::default());
-        let (journal, _) = Journal::open(dir.path(), 1 << 20, 0, metrics.journal(), |_| {}).unwrap();
+        let journal = Journal::open(dir.path(), 1 << 20, 0, metrics.journal(), |_| {}).unwrap();
         let paths = vec![(Pattern::everything(), Kinds::VALUES)];
         let (_, demand) = watch::channel(Demand { paths, ..Demand::default() });
         let mut intake = Intake::new("in", journal, demand, Hearing::default(), Watchers::default());

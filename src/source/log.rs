@@ -5,9 +5,11 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use notify::{EventHandler, EventKindMask, RecommendedWatcher, Watcher};
-use tracing::warn;
+use tokio_util::sync::CancellationToken;
+use tracing::{Span, warn};
 
 use super::Intake;
+use crate::bell::Bell;
 use crate::journal::Receipt;
 
 /// Progress past points that nothing needs is worth a sync only this often.
@@ -63,6 +65,21 @@ impl DerefMut for LogIntake {
     fn deref_mut(&mut self) -> &mut Intake {
         &mut self.intake
     }
+}
+
+/// Runs the work on a thread until it ends. After `stop`, the bell wakes it.
+pub async fn run_blocking(
+    bell: Bell,
+    stop: &CancellationToken,
+    work: impl FnOnce() + Send + 'static,
+) -> anyhow::Result<()> {
+    let span = Span::current();
+    let mut running = tokio::task::spawn_blocking(move || span.in_scope(work));
+    if stop.run_until_cancelled(&mut running).await.is_none() {
+        bell.ring();
+        running.await?;
+    }
+    Ok(())
 }
 
 /// Tells of files that come, go or grow.

@@ -7,8 +7,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 use crate::bell::Bell;
-use crate::model::{Batch, Batches, Selection};
-use crate::store::Selector;
+use crate::model::{Batch, Batches, Selection, Selector};
 
 const MAX_WATCHES: usize = 32;
 /// For each watch. One larger thing is taken if nothing else waits.

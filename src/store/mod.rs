@@ -9,7 +9,6 @@ mod records;
 mod stages;
 
 use std::fs::{self, File, Permissions, TryLockError};
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -18,7 +17,7 @@ use parking_lot::Mutex;
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 pub use dead_letters::{DeadLetter, DeadLetters, Origin, StoredLetter};
-pub use progress::{Position, Progress, RouteName, Selector, Span};
+pub use progress::{Position, Progress, RouteName, Span};
 pub use records::Record;
 pub use stages::{SavedStage, StageChange, StateRows};
 
@@ -66,18 +65,20 @@ impl Store {
 
     /// Others can write meanwhile. A table must have been written before it can be read.
     fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let transaction = self.database.lock().as_ref().context("it has just failed")?.begin_read()?;
-        work(&transaction).with_context(|| format!("cannot use {}", self.path.display()))
+        let begin = || {
+            let mut slot = self.database.lock();
+            let database = self.reopened(slot.take())?;
+            anyhow::Ok(slot.insert(database).begin_read()?)
+        };
+        let result = begin().and_then(|transaction| work(&transaction));
+        result.with_context(|| format!("cannot use {}", self.path.display()))
     }
 
     /// Runs one transaction. It is synced when this returns.
     fn write<T>(&self, work: impl FnOnce(&WriteTransaction) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let mut slot = self.database.lock();
         let attempt = || {
-            let database = match slot.take() {
-                Some(database) => database,
-                None => Database::builder().set_cache_size(CACHE_BYTES).open(&self.path)?,
-            };
+            let database = self.reopened(slot.take())?;
             let transaction = database.begin_write()?;
             let result = work(&transaction)?;
             transaction.commit()?;
@@ -85,6 +86,10 @@ impl Store {
             anyhow::Ok(result)
         };
         attempt().with_context(|| format!("cannot use {}", self.path.display()))
+    }
+
+    fn reopened(&self, database: Option<Database>) -> anyhow::Result<Database> {
+        Ok(database.map_or_else(|| Database::builder().set_cache_size(CACHE_BYTES).open(&self.path), Ok)?)
     }
 }
 
@@ -124,7 +129,7 @@ fn create(path: &Path) -> anyhow::Result<()> {
     let transaction = database.begin_write()?;
     let mut meta = transaction.open_table(META)?;
     meta.insert("format", FORMAT)?;
-    meta.insert("instance", RandomState::new().hash_one(path))?;
+    meta.insert("instance", getrandom::u64()?)?;
     drop(meta);
     transaction.commit()?;
     drop(database);
@@ -144,6 +149,16 @@ mod tests {
         drop(store);
         let error = Store::open(dir.path()).err().unwrap().to_string();
         assert!(error.contains("format 2, which a newer afterwrite wrote"), "{error}");
+    }
+
+    #[test]
+    fn it_can_be_read_after_a_failed_write() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        store.write::<()>(|_| bail!("no space")).unwrap_err();
+        let format =
+            store.read(|transaction| Ok(transaction.open_table(META)?.get("format")?.unwrap().value()));
+        assert_eq!(format.unwrap(), FORMAT);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use redb::{ReadableTable, TableDefinition};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use crate::model::{Kinds, Pattern};
+use crate::model::Selector;
 
 /// From trigger and sink to [`Progress`] as JSON.
 const PROGRESS: TableDefinition<(&str, &str), &str> = TableDefinition::new("progress");
@@ -30,26 +30,6 @@ pub struct Position {
 impl Position {
     pub fn at_frame(frame: u64) -> Self {
         Self { frame, batch: 0, cell: 0 }
-    }
-}
-
-/// Which points a trigger takes.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Selector {
-    pub path: Pattern,
-    /// `None` is every source.
-    pub sources: Option<Vec<String>>,
-    #[serde(default)]
-    pub kinds: Kinds,
-}
-
-impl Selector {
-    pub fn wanted(&self) -> (&Pattern, Kinds) {
-        (&self.path, self.kinds)
-    }
-
-    pub fn sees(&self, source: &str) -> bool {
-        self.sources.as_ref().is_none_or(|sources| sources.iter().any(|name| name == source))
     }
 }
 

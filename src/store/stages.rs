@@ -85,6 +85,9 @@ impl Store {
 
     /// All in one transaction.
     pub fn save_stages(&self, changes: &[StageChange]) -> anyhow::Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
         self.write(|transaction| changes.iter().try_for_each(|change| apply(transaction, change)))
     }
 }

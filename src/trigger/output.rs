@@ -9,7 +9,7 @@ use crate::model::{Audience, Batch, Batches, Micros, Point, PointWriter, Precisi
 use crate::throttle::Throttle;
 
 /// A stream that has gathered this much is passed on at once.
-const SPILL_LEN: usize = 256 << 10;
+pub(super) const SPILL_LEN: usize = 256 << 10;
 
 /// Takes a stage's outputs. It may wait, which slows the stage.
 pub trait Outlet {

@@ -1,14 +1,12 @@
 //! Runs one AFTER trigger, or a source's BEFORE triggers one after another.
 
-use super::output::Emitter;
+use super::output::{Emitter, SPILL_LEN};
 use super::rules::{Program, Rules};
 use super::script::Script;
 use super::{Arrival, Definition, Outlet, Pause, StageDefinition, Surroundings};
 use crate::metrics::TriggerMetrics;
 use crate::model::{Assignment, Audience, Batch, Batches, Heard, Kind, Micros, Precision, Selection, Tick};
 use crate::store::StateRows;
-
-const SPILL_LEN: usize = 256 << 10;
 
 enum Logic {
     Rules(Box<Rules>),

@@ -44,9 +44,9 @@ fn health_tells_whether_it_runs_also_under_tls() {
     let certificates = Certificates::make();
     let [cert, key] = ["server.pem", "server.key"].map(|name| certificates.path(name));
     let tls = format!("admin.tls = {{ cert_file = '{cert}', key_file = '{key}' }}");
-    for (scheme, config) in [("http", ""), ("https", &tls)] {
+    for (scheme, path, config) in [("http", "/api/v1", ""), ("https", "", &tls)] {
         let mut sidecar = Sidecar::new(config).started();
-        let url = format!("{scheme}://{}", sidecar.address);
+        let url = format!("{scheme}://{}{path}", sidecar.address);
         let health = || afterwrite().args(["health", "--url", &url]).output().unwrap().status.code();
         assert_eq!(health(), Some(0));
         sidecar.stop();

@@ -55,6 +55,19 @@ fn a_sink_that_is_held_by_the_cap_goes_on_when_letters_are_dropped() {
 }
 
 #[test]
+fn an_oversized_message_that_was_kept_whole_can_be_resent_under_a_higher_limit() {
+    let broker = Mosquitto::start();
+    let config = |limit| Sidecar::route(&broker.source("in", limit), "type = 'stdout'", "");
+    let mut sidecar = Sidecar::new(&config("max_message_size = 200")).started();
+    let message = r#"{"device": "root.d", "measurement": "s", "timestamp": 1, "value": 2}"#;
+    broker.publish("in", &format!("{message:300}"));
+    sidecar.wait_for_metric("dead_letters", 1);
+    sidecar.reload(&config("max_message_size = 400"));
+    sidecar.succeeds(&["dead-letters", "resend", "1"]);
+    assert_eq!(sidecar.stdout.wait_for(1), [point("root.d", "s", 1, 2)]);
+}
+
+#[test]
 fn a_script_s_letter_goes_to_that_script_alone_with_its_type() {
     let others = "[triggers.plain]\npath = 'root'\nsinks = ['out']\n[triggers.logic]\npath = 'root'\nsinks = ['out']\nwhere = 'true'";
     let config =

@@ -48,6 +48,20 @@ fn a_sink_that_keeps_up_loses_nothing_to_a_backlog_in_the_wal() {
 }
 
 #[test]
+fn once_waits_for_a_slow_sink_whatever_when_full_says() {
+    for rule in ["", "when_full = 'drop_oldest'"] {
+        let (receiver, ledger) = Receiver::with_ledger();
+        let slowly = format!("batch_size = 20\nqueue_size = 40\n[journal]\nmax_size = '64KiB'\n{rule}");
+        let sidecar = Sidecar::forwarding(&receiver.sink(), &slowly);
+        let mut wal = sidecar.wal("root.sg-1");
+        (0..100).for_each(|round| wal.write("root.d", round * 500..(round + 1) * 500));
+        let output = sidecar.output(&["run", "--once"]);
+        assert!(output.status.success() && !said(&output).contains("dropped"), "{}", said(&output));
+        ledger.wait_for(50_000);
+    }
+}
+
+#[test]
 fn delivered_frames_go_after_their_retention_and_undelivered_ones_stay() {
     let receiver = Receiver::answering("503");
     let mut sidecar =

@@ -16,6 +16,7 @@ use crate::cli::BadUsage;
 use crate::control::wire::{Line, Problem};
 use crate::net::{SecretUrl, TlsSettings, root_cause};
 
+pub(super) const DEFAULT_URL: &str = "http://127.0.0.1:9667";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -30,7 +31,7 @@ pub struct Connection {
         global = true,
         env = "AFTERWRITE_URL",
         hide_env_values = true,
-        default_value = "http://127.0.0.1:9667"
+        default_value = DEFAULT_URL
     )]
     url: String,
     /// Log in as this user
@@ -90,14 +91,16 @@ impl Connection {
     }
 }
 
+/// A route of the server at `url`, which may name the API already.
+pub(super) fn below(url: &SecretUrl, route: &str) -> Url {
+    let mut url = url.expose().clone();
+    url.set_path(&format!("{}/{route}", url.path().trim_end_matches('/').trim_end_matches("/api/v1")));
+    url
+}
+
 impl Client {
     pub fn route(&self, route: &str) -> Url {
-        let mut url = self.url.expose().clone();
-        url.set_path(&format!(
-            "{}/api/v1/{route}",
-            url.path().trim_end_matches('/').trim_end_matches("/api/v1")
-        ));
-        url
+        below(&self.url, &format!("api/v1/{route}"))
     }
 
     pub async fn get(&self, url: Url) -> anyhow::Result<Answer> {

@@ -2,6 +2,7 @@
 
 mod client;
 pub mod dead_letters;
+pub mod health;
 mod print;
 mod prompt;
 pub mod replay;

@@ -112,9 +112,7 @@ fn read_ending(text: &[u8]) -> Option<Ending<'_>> {
     Some(Ending {
         text: before(text, rest.strip_prefix(b"}")?)?,
         data_type: if name == "WHOLE" { None } else { Some(DataType::from_name(name)?) },
-        precision: Some(
-            [Precision::Ms, Precision::Us, Precision::Ns].into_iter().find(|one| one.name() == unit)?,
-        ),
+        precision: Some(Precision::from_name(unit)?),
     })
 }
 

@@ -16,11 +16,11 @@ use super::seat::Seat;
 use crate::bell::Bell;
 use crate::journal::{Draft, Found, Frame, JournalReader, Receipt};
 use crate::model::{Audience, Match, Micros, ShapeCache, Share, batches, clock_at};
-use crate::runtime::Storage;
+use crate::runtime::{Storage, arrival_of};
 use crate::source::{Hearing, Hearings};
 use crate::store::StageChange;
 use crate::throttle::Throttle;
-use crate::trigger::{Arrival, StageDefinition, Surroundings};
+use crate::trigger::{StageDefinition, Surroundings};
 
 /// After a crash, about so much is read again. Outputs are not repeated, so this costs only time.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
@@ -170,10 +170,7 @@ impl Worker {
         self.switch(frame.offset);
         self.held_hearing.iter().for_each(|hearing| hearing.hold_at(Some(clock_at(frame.received))));
         let Self { seats, outlet, cache, setup: Setup { cursor, .. }, .. } = self;
-        let (arrival, mut used) = (
-            Arrival { clock: clock_at(frame.received), precision: frame.precision, share: frame.share },
-            BTreeSet::new(),
-        );
+        let (arrival, mut used) = (arrival_of(frame), BTreeSet::new());
         (outlet.received, outlet.share) = (frame.received, frame.share);
         match &frame.audience {
             Audience::Sinks { .. } => {}

@@ -2,8 +2,9 @@
 
 use super::out::Out;
 use crate::journal::Frame;
-use crate::model::{Heard, Micros, Tick, batches, clock_at};
-use crate::trigger::{Arrival, Stage};
+use crate::model::{Heard, Micros, Tick, batches};
+use crate::runtime::arrival_of;
+use crate::trigger::Stage;
 
 /// Its timers go off as if the sources had never been down.
 pub(super) struct Rerun {
@@ -18,8 +19,7 @@ impl Rerun {
     }
 
     pub fn take(&mut self, frame: &Frame, out: &mut Out<'_>) {
-        let arrival =
-            Arrival { clock: clock_at(frame.received), precision: frame.precision, share: frame.share };
+        let arrival = arrival_of(frame);
         if self.heard.is_none() {
             (self.heard, self.source) =
                 (Some(Heard { since: arrival.clock, until: arrival.clock }), frame.source.clone());

@@ -33,7 +33,7 @@ impl Board {
     }
 
     /// Takes out the resolutions that have been repeated for long enough.
-    pub fn take_over(&mut self, now: Instant) -> Vec<Alert> {
+    pub fn take_expired(&mut self, now: Instant) -> Vec<Alert> {
         let versions = std::iter::from_fn(|| self.resolved.pop_front_if(|(until, _)| *until <= now));
         let over: Vec<_> = versions.filter_map(|(_, version)| self.alerts.remove(&version)).collect();
         for alert in &over {
@@ -58,9 +58,9 @@ mod tests {
         [("a", 0), ("a", 1), ("b", 1), ("b", 0)]
             .into_iter()
             .for_each(|(name, is_resolved)| board.put(alert(name, is_resolved), start));
-        assert_eq!(board.take_over(start + RESOLVED_FOR / 2), []);
+        assert_eq!(board.take_expired(start + RESOLVED_FOR / 2), []);
         assert_eq!(Vec::from_iter(board.after(0)), [(2, &alert("a", 1)), (4, &alert("b", 0))]);
-        assert_eq!(board.take_over(start + RESOLVED_FOR), [alert("a", 1)]);
+        assert_eq!(board.take_expired(start + RESOLVED_FOR), [alert("a", 1)]);
         assert_eq!(Vec::from_iter(board.after(0)), [(4, &alert("b", 0))]);
     }
 }

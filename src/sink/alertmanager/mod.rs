@@ -59,21 +59,18 @@ type NamedStore = Mutex<(String, Arc<Store>)>;
 
 pub struct AlertmanagerSink {
     shared: Arc<Shared>,
-    settings: Settings,
+    pub settings: Settings,
     /// They end with the sink.
     tasks: parking_lot::Mutex<JoinSet<()>>,
 }
 
 impl AlertmanagerSink {
-    /// It shares the board of the `former` sink of its name, or is that sink if nothing has changed.
+    /// It shares the board of the `former` sink of its name.
     pub fn new(
         settings: &Settings,
         pool: &mut Pool,
         former: Option<&Arc<Self>>,
     ) -> Result<Arc<Self>, Invalid> {
-        if let Some(same) = former.filter(|former| former.settings == *settings) {
-            return Ok(same.clone());
-        }
         let (board, store) = former
             .map(|former| (former.shared.board.clone(), former.shared.store.clone()))
             .unwrap_or_default();
@@ -98,7 +95,7 @@ impl Shared {
         let Some(store) = self.store.get() else { anyhow::bail!("the sink has not started") };
         let (in_turn, mut over) = (store.lock().await, Vec::new());
         self.board.send_if_modified(|board| {
-            over = board.take_over(Instant::now());
+            over = board.take_expired(Instant::now());
             false
         });
         if !over.is_empty() || !alerts.is_empty() {

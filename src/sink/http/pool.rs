@@ -53,7 +53,7 @@ impl Pool {
         }
     }
 
-    pub fn take_over(&mut self) {
+    pub fn release_former(&mut self) {
         self.former_transports.clear();
     }
 

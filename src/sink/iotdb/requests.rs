@@ -3,15 +3,31 @@
 //! `insertRecords` takes most points. It refuses floats that are not finite, which `insertTablet`
 //! takes, and it would store a BLOB's spelling, so those go by SQL.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value as Json, json};
 
-use crate::model::{DataType, Typed, Value, path};
+use crate::model::{DataType, Value, path};
 
 /// By time and then by measurement. Of two points with the same key, the later one stays.
 pub type Rows = BTreeMap<i64, BTreeMap<String, Value<'static>>>;
 pub type Devices = BTreeMap<String, Rows>;
+
+/// One object of a message in [`crate::model::Format::Typed`].
+#[derive(Deserialize)]
+struct Typed<'a> {
+    #[serde(borrow)]
+    device: Cow<'a, str>,
+    #[serde(borrow)]
+    measurement: Cow<'a, str>,
+    timestamp: i64,
+    value: &'a RawValue,
+    #[serde(rename = "type")]
+    type_name: &'a str,
+}
 
 /// Every node is backquoted, so that none is read as a keyword.
 pub fn read(body: &[u8]) -> Result<Devices, String> {

@@ -1,6 +1,5 @@
 //! Publishing connections, shared by the sinks that have the same broker and login.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
@@ -45,7 +44,7 @@ impl Pools {
         Ok(pool)
     }
 
-    pub fn take_over(&mut self) {
+    pub fn release_former(&mut self) {
         self.pools.retain(|(_, size)| *size > 0);
         let resized = self.pools.iter().filter(|(pool, size)| pool.status().max_size != *size);
         resized.for_each(|(pool, size)| pool.resize(*size));
@@ -61,8 +60,9 @@ impl managed::Manager for Publishers {
     type Error = MqttError;
 
     async fn create(&self) -> Result<Publisher, MqttError> {
+        let drawn = getrandom::u64().map_err(|cause| MqttError::Broken(cause.to_string()))?;
         // 23 characters, the most that every broker must take.
-        let client_id = format!("afterwrite-{:012x}", RandomState::new().hash_one(()) >> 16);
+        let client_id = format!("afterwrite-{:012x}", drawn >> 16);
         Ok(Publisher {
             connection: self.dialer.connect(&client_id, false, KEEP_ALIVE).await?,
             unfinished: false,

@@ -10,7 +10,7 @@ use notify::{RecursiveMode, Watcher};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use tracing::{Span, error, info, warn};
+use tracing::{error, info, warn};
 use uuid::Uuid;
 
 use super::Settings;
@@ -22,7 +22,7 @@ use crate::bell::Bell;
 use crate::journal::Marks;
 use crate::metrics::CdcMetrics;
 use crate::model::{Batches, Reader, Share};
-use crate::source::log::{Closed, LogIntake, watcher};
+use crate::source::log::{Closed, LogIntake, run_blocking, watcher};
 use crate::source::{Intake, Start};
 use crate::throttle::Throttle;
 
@@ -85,16 +85,9 @@ pub async fn run(
     first_attempt: &mut Option<oneshot::Sender<anyhow::Error>>,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
-    let (tailer, bell, span) =
-        (Tailer::new(settings, intake, marks, metrics, stop.clone())?, Bell::default(), Span::current());
-    let (first_attempt, own_bell) = (first_attempt.take(), bell.clone());
-    let mut running =
-        tokio::task::spawn_blocking(move || span.in_scope(|| tailer.run(&own_bell, first_attempt)));
-    if stop.run_until_cancelled(&mut running).await.is_none() {
-        bell.ring();
-        running.await?;
-    }
-    Ok(())
+    let (tailer, bell) = (Tailer::new(settings, intake, marks, metrics, stop.clone())?, Bell::default());
+    let first_attempt = first_attempt.take();
+    run_blocking(bell.clone(), &stop, move || tailer.run(&bell, first_attempt)).await
 }
 
 impl Tailer {

@@ -88,11 +88,9 @@ impl Home {
                  data_replication_factor above 1 every sidecar forwards it; receivers must upsert"
             ));
         }
-        let precision = match settings.get("timestamp_precision").unwrap_or("ms").to_lowercase().as_str() {
-            "ms" => Precision::Ms,
-            "us" => Precision::Us,
-            "ns" => Precision::Ns,
-            other => bail!("IoTDB's timestamp_precision is {other:?}, not ms, us or ns"),
+        let unit = settings.get("timestamp_precision").unwrap_or("ms").to_lowercase();
+        let Some(precision) = Precision::from_name(&unit) else {
+            bail!("IoTDB's timestamp_precision is {unit:?}, not ms, us or ns");
         };
         let dirs = settings.get("dn_wal_dirs").unwrap_or("data/datanode/wal").split(',');
         Ok(Self {

@@ -3,36 +3,56 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
+use tracing::{Span, info, warn};
 
 use super::position::Position;
 use super::{Closed, Outlet, Plan, Tailer, Until};
-use crate::bell::Bell;
 use crate::journal::Marks;
 use crate::metrics::{LogMetrics, SourceMetrics};
 use crate::model::Batch;
 use crate::source::Intake;
-use crate::source::log::LogIntake;
+use crate::source::log::{LogIntake, run_blocking};
 
 /// Holds the format of the positions. That it is there also tells that the first run is over.
 const FORMAT_KEY: &str = "/format";
 const FORMAT: &[u8] = b"1";
 
-/// A source that holds its files and knows where to start.
-pub struct Prepared {
-    tailer: Tailer,
-    outlet: JournalOutlet,
+/// Returns when all that was read is synced, or the journal has closed.
+pub async fn run(
+    plan: Plan,
+    until: Until,
+    intake: Intake,
+    marks: Marks,
+    metrics: LogMetrics,
+    first_attempt: &mut Option<oneshot::Sender<anyhow::Error>>,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    plan.advice.iter().for_each(|advice| warn!("{advice}"));
+    info!(dirs = ?plan.dirs, precision = %plan.precision, replicated = plan.replicated, "reading IoTDB's WAL");
+    let span = Span::current();
+    let prepare = move || span.in_scope(|| prepare(plan, until, intake, &marks, metrics));
+    let (tailer, mut outlet) = tokio::task::spawn_blocking(prepare).await??;
+    if let Some(problem) = tailer.problem().filter(|_| until == Until::CaughtUp) {
+        bail!("{problem}");
+    }
+    *first_attempt = None;
+    run_blocking(tailer.bell(), &stop.clone(), move || {
+        let _resumes_from_the_last_sync = tailer.run(&mut outlet, &stop).and_then(|()| outlet.intake.sync());
+    })
+    .await
 }
 
-/// On a first run this waits until the starting positions are in the journal.
-pub fn prepare(
+/// Takes hold of the files. On a first run this waits until the starting positions are in the journal.
+fn prepare(
     plan: Plan,
     until: Until,
     mut intake: Intake,
     marks: &Marks,
     metrics: LogMetrics,
-) -> anyhow::Result<Prepared> {
+) -> anyhow::Result<(Tailer, JournalOutlet)> {
     let mut own: BTreeMap<_, _> = intake.own_marks(marks).collect();
     let format = own.remove(FORMAT_KEY);
     ensure!(format.is_none_or(|format| format == FORMAT), "a newer afterwrite saved this source's positions");
@@ -51,23 +71,7 @@ pub fn prepare(
         tailer.positions().for_each(|(node, position)| outlet.mark(node, position));
         outlet.intake.sync()?;
     }
-    Ok(Prepared { tailer, outlet })
-}
-
-impl Prepared {
-    pub fn problem(&self) -> Option<&str> {
-        self.tailer.problem()
-    }
-
-    pub fn bell(&self) -> Bell {
-        self.tailer.bell()
-    }
-
-    /// Returns when all that was read is synced, or the journal has closed.
-    pub fn run(mut self, stop: &CancellationToken) {
-        let _resumes_from_the_last_sync =
-            self.tailer.run(&mut self.outlet, stop).and_then(|()| self.outlet.intake.sync());
-    }
+    Ok((tailer, outlet))
 }
 
 struct JournalOutlet {

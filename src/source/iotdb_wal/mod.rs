@@ -22,7 +22,7 @@ mod tailer;
 mod tests;
 mod trailer;
 
-pub use journal_outlet::prepare;
+pub use journal_outlet::run;
 pub use settings::{Plan, Settings};
 pub use tailer::{Outlet, Tailer, Until};
 

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use notify::RecommendedWatcher;
 use notify::event::{EventKind, ModifyKind};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 use tracing::{Span, error};
 
@@ -74,10 +73,6 @@ impl Tailer {
         saved: Option<BTreeMap<String, Position>>,
         metrics: LogMetrics,
     ) -> Self {
-        // A backlog can have thousands of files, and each is held open.
-        let limit = getrlimit(Resource::Nofile).maximum;
-        let _stays_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
-
         let (files_changed, more) = (Bell::default(), Bell::default());
         let watcher =
             (until == Until::Stopped).then(|| watcher(files_changed.clone(), more.clone())).flatten();
@@ -182,10 +177,12 @@ impl Tailer {
         let span = Span::current();
         std::thread::spawn(move || {
             let _entered = span.enter();
+            files_changed.wait(interval);
+            // After the stop, the metrics that a scan sets may be its successor's.
             while !stop.is_cancelled() {
-                files_changed.wait(interval);
                 holder.scan();
                 more.ring();
+                files_changed.wait(interval);
             }
         });
     }

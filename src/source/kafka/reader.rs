@@ -106,9 +106,15 @@ impl Reader {
     }
 
     fn keep_reading(&mut self, runtime: &Handle, stop: &CancellationToken) {
-        for wait in net::backoff() {
+        let mut backoff = net::backoff();
+        loop {
+            let began = Instant::now();
             let Err(cause) = self.be_member(runtime, stop) else { return };
             self.report(Err(cause));
+            if began.elapsed() > net::STABLE_AFTER {
+                backoff = net::backoff();
+            }
+            let wait = backoff.next().unwrap_or_default();
             if runtime.block_on(async { stop.run_until_cancelled(sleep(wait)).await }).is_none() {
                 return;
             }

@@ -86,10 +86,11 @@ impl<Ack> Inbox<Ack> {
             return self.metrics.dropped_empty.inc();
         }
         self.scratch.clear();
-        let is_cut = payload.len() as u64 > self.decoder.max_len;
-        let reason = if is_cut {
-            let reason =
-                format!("{} bytes are more than max_message_size; only the start is kept", payload.len());
+        let is_oversized = payload.len() as u64 > self.decoder.max_len;
+        let is_cut = is_oversized && payload.len() > OVERSIZED_SAMPLE_LEN;
+        let reason = if is_oversized {
+            let kept = if is_cut { "; only the start is kept" } else { "" };
+            let reason = format!("{} bytes are more than max_message_size{kept}", payload.len());
             payload = payload.get(..OVERSIZED_SAMPLE_LEN).unwrap_or(payload);
             reason
         } else {

@@ -27,8 +27,6 @@ use crate::store::DeadLetters;
 use crate::throttle::Throttle;
 
 const SESSION_KEY: &str = "/mqtt-session-1";
-/// A connection that lasted this long starts the back-off anew.
-const STABLE_AFTER: Duration = Duration::from_secs(5);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the broker holds for us, as of the last SUBACK.
@@ -106,7 +104,7 @@ impl Subscriber {
             }
             self.dialers.push_back(dialer);
             self.first_attempt.take_if(|_| attempts >= self.dialers.len());
-            if began.elapsed() > STABLE_AFTER {
+            if began.elapsed() > net::STABLE_AFTER {
                 backoff = net::backoff();
             }
             if stop.run_until_cancelled(sleep(backoff.next().unwrap_or_default())).await.is_none() {

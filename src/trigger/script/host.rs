@@ -243,9 +243,7 @@ impl Host {
         }
         let settings: WindowSettings =
             serde_json::from_str(settings).map_err(|cause| format!("createWindow: {cause}"))?;
-        let windowing = settings
-            .check()
-            .map_err(|invalid| format!("createWindow: {}", invalid.to_string().trim_start_matches(": ")))?;
+        let windowing = settings.check().map_err(|invalid| format!("createWindow: {invalid}"))?;
         let boundaries = crc32fast::hash(&postcard::to_stdvec(&windowing.boundaries()).unwrap_or_default());
         self.windows.push((format!("{}/{boundaries:x} ", self.windows.len()), windowing));
         Ok(self.windows.len() - 1)

@@ -126,7 +126,7 @@ fn partition_key<'a>(bytes: &'a [u8], table: &Table) -> Result<KeyValues<'a>, Fa
     }
     let mut reader = Reader::new(bytes);
     let component = |_| {
-        let len = reader.i16()? as u16;
+        let len = reader.u16()?;
         let (value, _end) = (reader.take(len.into())?, reader.u8()?);
         Ok(Some(value))
     };
@@ -275,7 +275,7 @@ impl<'a> Update<'_, 'a> {
             7 => (None, Some(false)),
             kind => return Err(invalid(format!("a range has a bound of the unknown kind {kind}"))),
         };
-        let len = self.reader.i16()? as u16;
+        let len = self.reader.u16()?;
         let (values, time) = (self.clustering(len.into())?, self.deletion()?);
         if ends_inclusive.and(starts_inclusive).is_some() {
             let _told_again_at_its_end = self.deletion()?;

@@ -62,7 +62,7 @@ pub fn header(bytes: &[u8], id: u64) -> Result<Header, BadHeader> {
         return Err(BadHeader::NotWritten);
     }
     let mut reader = Reader::new(bytes);
-    let (version, own_id, len) = (reader.u32()?, reader.u64()?, u32::from(reader.i16()? as u16));
+    let (version, own_id, len) = (reader.u32()?, reader.u64()?, u32::from(reader.u16()?));
     let json = reader.take(len as usize)?;
     if own_id != id
         || reader.u32()? != checksum(&[&version.to_be_bytes(), &id_bytes(id), &len.to_be_bytes(), json])

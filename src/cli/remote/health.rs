@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
-use super::BadUsage;
+use super::client::{DEFAULT_URL, below};
+use crate::cli::BadUsage;
 use crate::net::{SecretUrl, root_cause};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -12,7 +13,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Where afterwrite listens
-    #[arg(long, env = "AFTERWRITE_URL", hide_env_values = true, default_value = "http://127.0.0.1:9667")]
+    #[arg(long, env = "AFTERWRITE_URL", hide_env_values = true, default_value = DEFAULT_URL)]
     url: String,
 }
 
@@ -23,7 +24,7 @@ pub async fn health(arguments: Arguments) -> anyhow::Result<()> {
         .no_proxy()
         .timeout(TIMEOUT)
         .tls_danger_accept_invalid_certs(url.is_loopback());
-    let answer = client.build()?.get(url.expose().join("healthz")?).send().await;
+    let answer = client.build()?.get(below(&url, "healthz")).send().await;
     answer
         .and_then(reqwest::Response::error_for_status)
         .map(drop)

@@ -1,0 +1,55 @@
+//! Keeps the dispatcher from running far ahead of the sinks in a backlog.
+//!
+//! Each queue has its bound, but a thousand full ones are costly. A pause is short, so that slow sinks
+//! cannot hold up quick ones for long.
+
+use std::time::{Duration, Instant};
+
+/// In all queues together.
+const AMPLE_BYTES: usize = 32 << 20;
+/// So much is queued between two pauses.
+const STRIDE: usize = 4 << 20;
+const MAX_PAUSE: Duration = Duration::from_millis(25);
+const RECHECK: Duration = Duration::from_millis(2);
+
+#[derive(Debug, Default)]
+pub struct Pace {
+    added: usize,
+    pause_ends: Option<Instant>,
+}
+
+impl Pace {
+    pub fn add(&mut self, bytes: usize) {
+        self.added += bytes;
+    }
+
+    /// When to ask again, if the dispatcher is to pause.
+    pub fn pause(&mut self, now: Instant, queued_bytes: impl FnOnce() -> usize) -> Option<Instant> {
+        if self.added < STRIDE {
+            return None;
+        }
+        let end = *self.pause_ends.get_or_insert(now + MAX_PAUSE);
+        if now < end && queued_bytes() > AMPLE_BYTES {
+            return Some(end.min(now + RECHECK));
+        }
+        *self = Self::default();
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_ends_when_the_queues_have_drained_or_its_time_is_up() {
+        let (mut pace, start) = (Pace::default(), Instant::now());
+        for (later, queued) in [(RECHECK, AMPLE_BYTES), (MAX_PAUSE, usize::MAX)] {
+            pace.add(STRIDE - 1);
+            assert_eq!(pace.pause(start, || usize::MAX), None);
+            pace.add(1);
+            assert_eq!(pace.pause(start, || AMPLE_BYTES + 1), Some(start + RECHECK));
+            assert_eq!(pace.pause(start + later, || queued), None);
+        }
+    }
+}
