@@ -27,6 +27,8 @@ LABEL org.opencontainers.image.title="afterwrite" org.opencontainers.image.licen
 COPY --from=builder /image/ /
 COPY --from=builder --chown=65532:65532 /data /var/lib/afterwrite
 ENV PATH=/usr/local/bin:/usr/bin:/bin AFTERWRITE_CONFIG=/etc/afterwrite/afterwrite.toml
+# Or glibc keeps the peak of each thread apart, and memory creeps up over many reloads.
+ENV MALLOC_ARENA_MAX=2
 USER 65532:65532
 VOLUME /var/lib/afterwrite
 EXPOSE 9667

@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 const AMPLE_BYTES: usize = 32 << 20;
 /// So much is queued between two pauses.
 const STRIDE: usize = 4 << 20;
-const MAX_PAUSE: Duration = Duration::from_millis(25);
-const RECHECK: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(40);
+/// Adding up thousands of queues takes time.
+const RECHECK: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default)]
 pub struct Pace {
     added: usize,
     pause_ends: Option<Instant>,
+    next_check: Option<Instant>,
 }
 
 impl Pace {
@@ -27,13 +29,16 @@ impl Pace {
     pub fn pause(&mut self, now: Instant, queued_bytes: impl FnOnce() -> usize) -> Option<Instant> {
         if self.added < STRIDE {
             return None;
+        } else if self.next_check > Some(now) {
+            return self.next_check;
         }
         let end = *self.pause_ends.get_or_insert(now + MAX_PAUSE);
         if now < end && queued_bytes() > AMPLE_BYTES {
-            return Some(end.min(now + RECHECK));
+            self.next_check = Some(end.min(now + RECHECK));
+        } else {
+            *self = Self::default();
         }
-        *self = Self::default();
-        None
+        self.next_check
     }
 }
 
@@ -49,6 +54,7 @@ mod tests {
             assert_eq!(pace.pause(start, || usize::MAX), None);
             pace.add(1);
             assert_eq!(pace.pause(start, || AMPLE_BYTES + 1), Some(start + RECHECK));
+            assert_eq!(pace.pause(start + RECHECK / 2, || 0), Some(start + RECHECK));
             assert_eq!(pace.pause(start + later, || queued), None);
         }
     }

@@ -38,6 +38,8 @@ impl Machine {
         fs::write(&control, [0; 32]).unwrap();
         sidecar.variables = vec![
             ("LD_PRELOAD", library.into()),
+            // As in the image.
+            ("MALLOC_ARENA_MAX", "2".into()),
             ("MACHINE_CONTROL", control.clone().into()),
             ("MACHINE_DATA", data.clone().into()),
             ("MACHINE_SYNCED", synced.clone().into()),
