@@ -58,8 +58,9 @@ fn a_wal_reaches_http_through_workers_that_die_and_join_and_offsets_never_go_bac
     });
     let mut write_until = |is_done: &dyn Fn() -> bool| {
         wait_until("a step under load", || {
-            let times = Vec::from_iter((0..20).map(|row| (expected.len() / 10 + row) as i64));
-            for device in (0..10).map(|number| format!("root.sg.d{number}")) {
+            let times = Vec::from_iter((0..20).map(|row| (expected.len() / 15 + row) as i64));
+            // Fewer would leave a partition, and so a worker, without any.
+            for device in (0..15).map(|number| format!("root.sg.d{number}")) {
                 let tablet = json!({"device": device, "timestamps": times, "measurements": ["s"], "data_types": ["INT64"], "values": [times], "is_aligned": false});
                 node.post("v2/insertTablet", &tablet);
                 expected.extend(times.iter().map(|time| point(&device, "s", *time, *time)));

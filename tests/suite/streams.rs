@@ -195,7 +195,7 @@ fn a_message_that_strict_validation_refuses_is_dead_lettered_and_can_be_sent_aga
     };
     let mut sidecar = with_yaml(&server(&broker), &stream("bigint"));
     broker.publish("y", r#"{"a": {"b": 1.5}}"#);
-    broker.publish("x", &" ".repeat(2000));
+    broker.publish("x", &" ".repeat(70_000));
     sidecar.wait_for_metric("dead_letters", 2);
     let letter = sidecar.json(&["dead-letters", "show", "1"]);
     let expected =
