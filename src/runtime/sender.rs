@@ -130,13 +130,15 @@ impl Sender {
                     None => queue.has_costly_memory().then(|| std::time::Instant::now() + IDLE_AFTER),
                 }
             };
+            let is_due = async {
+                sleep_until(due?.into()).await;
+                Some(())
+            };
             tokio::select! {
-                            () = self.lane.filled.notified() => {}
-                            Some(()) = async { sleep_until(due?.into()).await; Some(()) } => {
-             self.lane.queue.lock().shrink_if_idle();
+                () = self.lane.filled.notified() => {}
+                Some(()) = is_due => self.lane.queue.lock().shrink_if_idle(),
+                changed = self.phase.changed() => changed.ok()?,
             }
-                            changed = self.phase.changed() => changed.ok()?,
-                        }
         }
     }
 

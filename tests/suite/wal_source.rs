@@ -126,12 +126,15 @@ fn a_root_that_appears_later_is_found_by_the_timer() {
     assert_eq!(sidecar.metric("source_up"), 1.0);
 }
 
+fn blocking(receiver: &Receiver, source_settings: &str) -> String {
+    let source = format!("shutdown_timeout = '4m'\n{}{source_settings}", Sidecar::WAL_SOURCE);
+    Sidecar::route(&source, &receiver.sink(), "[journal]\nmax_size = '64KiB'\nwhen_full = 'block'")
+}
+
 /// Writes and deletes 20 files of 16 KiB while a full journal keeps the reader waiting.
-fn deleted_while_behind(source_settings: &str) -> (Sidecar, Receiver) {
+fn behind_deleted_files(source_settings: &str) -> (Sidecar, Receiver) {
     let receiver = Receiver::answering("503");
-    let source = format!("{}{source_settings}", Sidecar::WAL_SOURCE);
-    let journal = "[journal]\nmax_size = '64KiB'\nwhen_full = 'block'";
-    let mut sidecar = Sidecar::new(&Sidecar::route(&source, &receiver.sink(), journal)).started();
+    let mut sidecar = Sidecar::new(&blocking(&receiver, source_settings)).started();
     let (mut filler, mut wal) = (sidecar.wal("root.filler-1"), sidecar.wal("root.sg-2"));
     (0..100).for_each(|time| filler.write_text("root.filler", time..time + 1, &"x".repeat(100_000)));
     sidecar.wait_for_log("the sources wait");
@@ -142,21 +145,48 @@ fn deleted_while_behind(source_settings: &str) -> (Sidecar, Receiver) {
     }
     wal.write("root.last", 0..1);
     wait_until_held(&mut sidecar, &wal.path());
+    (sidecar, receiver)
+}
+
+fn catch_up(receiver: &Receiver) {
     receiver.answer(|_| "200");
     wait_until("the last file", || receiver.accepted.bodies().iter().any(|body| body.contains("root.last")));
-    (sidecar, receiver)
 }
 
 #[test]
 fn deletion_cannot_outrun_a_reader_that_is_behind() {
-    let (sidecar, receiver) = deleted_while_behind("");
+    let (sidecar, receiver) = behind_deleted_files("");
+    catch_up(&receiver);
     assert_eq!(receiver.accepted.ledger(20_101).duplicates(), 0);
     assert_eq!(sidecar.metric("gaps_total"), 0.0);
 }
 
 #[test]
+fn a_stop_reads_the_deleted_files_first() {
+    let (mut sidecar, receiver) = behind_deleted_files("");
+    sidecar.process().signal(Signal::TERM);
+    sidecar.wait_for_log("stopping");
+    receiver.answer(|_| "200");
+    wait_until("the stop", || sidecar.process().status().is_some());
+    sidecar.start();
+    catch_up(&receiver);
+    assert_eq!(sidecar.metric("gaps_total"), 0.0);
+    assert_eq!(receiver.accepted.ledger(20_101).duplicates(), 0);
+}
+
+#[test]
+fn a_source_that_is_replaced_reads_the_deleted_files_first() {
+    let (mut sidecar, receiver) = behind_deleted_files("");
+    sidecar.reload(&blocking(&receiver, "max_held = '1GiB'"));
+    catch_up(&receiver);
+    assert_eq!(sidecar.metric("gaps_total"), 0.0);
+    assert_eq!(receiver.accepted.ledger(20_101).duplicates(), 0);
+}
+
+#[test]
 fn deleted_files_are_held_up_to_a_cap_and_past_it_are_a_gap() {
-    let (mut sidecar, _) = deleted_while_behind("max_held = '100KiB'");
+    let (mut sidecar, receiver) = behind_deleted_files("max_held = '100KiB'");
+    catch_up(&receiver);
     sidecar.wait_for_log("to stay under max_held");
     let lost_files = sidecar.metric("gaps_total reason=vanished");
     assert!((13.0..=14.0).contains(&lost_files), "{lost_files}");

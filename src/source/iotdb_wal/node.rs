@@ -1,9 +1,10 @@
 //! Follows one WAL node: its files in order, across restarts of either side.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::ControlFlow;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -117,9 +118,17 @@ impl Node {
         self.generations.iter().any(|generation| !generation.files.is_empty())
     }
 
-    pub fn unread_bytes(&self) -> u64 {
+    fn held_files(&self) -> impl Iterator<Item = Metadata> {
         let files = self.generations.iter().flat_map(|generation| generation.files.values());
-        let total: u64 = files.filter_map(|file| Some(file.handle()?.metadata().ok()?.len())).sum();
+        files.filter_map(|file| file.handle()?.metadata().ok())
+    }
+
+    pub fn holds_deleted_files(&self) -> bool {
+        self.held_files().any(|file| file.nlink() == 0)
+    }
+
+    pub fn unread_bytes(&self) -> u64 {
+        let total: u64 = self.held_files().map(|file| file.len()).sum();
         total.saturating_sub(if self.position.finished { 0 } else { self.reader.file_offset() })
     }
 

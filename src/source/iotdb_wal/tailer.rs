@@ -110,7 +110,7 @@ impl Tailer {
             .map(|(key, node)| (key.as_str(), &node.position))
     }
 
-    /// Ring it after cancelling, so that [`Self::run`] returns at once.
+    /// Ring it after cancelling, so that [`Self::run`] notices at once.
     pub fn bell(&self) -> Bell {
         self.more.clone()
     }
@@ -153,7 +153,9 @@ impl Tailer {
                 self.metrics.lag.set(self.nodes.values().map(Node::unread_bytes).sum::<u64>() as i64);
                 lag_measured = Instant::now();
             }
-            if stop.is_cancelled() || (!more && until == Until::CaughtUp) {
+            if stop.is_cancelled() {
+                return self.read_deleted_files(Forwarder { stop: &CancellationToken::new(), ..forwarder });
+            } else if !more && until == Until::CaughtUp {
                 return Ok(());
             } else if !more {
                 if has_moved {
@@ -162,6 +164,17 @@ impl Tailer {
                 self.more.wait(IDLE_WAIT);
             }
         }
+    }
+
+    /// They end with our handles, so no later run could read them.
+    fn read_deleted_files(&mut self, mut forwarder: Forwarder<'_>) -> Result<(), Closed> {
+        self.take_reports();
+        for (key, node) in self.nodes.iter_mut().filter(|(_, node)| node.holds_deleted_files()) {
+            while node.read(&mut forwarder) && node.holds_deleted_files() {}
+            forwarder.state?;
+            forwarder.outlet.mark(key, &node.position);
+        }
+        forwarder.outlet.commit()
     }
 
     fn take_reports(&mut self) {
