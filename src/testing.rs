@@ -25,7 +25,7 @@ pub fn row(device: &str, names: &[&str], time: i64) -> Batches {
 pub fn lines(batches: &Batches) -> Vec<String> {
     let mut out = Vec::new();
     for batch in batches.iter() {
-        let all: Vec<u32> = (0..batch.columns().count() as u32).collect();
+        let all: Vec<u32> = (0..batch.width() as u32).collect();
         let _ =
             Template::default().render(&batch, &all, 0, b'\n', &mut out, |_, _| ControlFlow::Continue(()));
     }

@@ -81,18 +81,23 @@ impl<'a> Batch<'a> {
         self.times.len()
     }
 
+    /// How many columns it has.
+    pub fn width(&self) -> usize {
+        let mut names = Reader::new(self.encoded_names());
+        std::iter::from_fn(|| names.prefixed().ok()).count()
+    }
+
     pub fn times(&self) -> impl ExactSizeIterator<Item = i64> + use<'a> {
         self.times.iter().map(|time| i64::from_be_bytes(*time))
     }
 
     pub fn columns(&self) -> impl Iterator<Item = Column<'a>> + Clone + use<'a> {
-        let mut names = Reader::new(self.encoded_names());
-        let mut reader = Reader::new(self.columns);
-        let (rows, is_change) = (self.rows(), self.details.is_some());
-        std::iter::from_fn(
-            #[inline(always)]
-            move || Column::read(names.prefixed().ok()?, rows, is_change, &mut reader).ok(),
-        )
+        Columns {
+            names: Reader::new(self.encoded_names()),
+            columns: Reader::new(self.columns),
+            rows: self.rows(),
+            is_change: self.details.is_some(),
+        }
     }
 
     pub fn has_only_values(&self) -> bool {
@@ -101,7 +106,7 @@ impl<'a> Batch<'a> {
 
     /// The numbers of its columns.
     pub fn all_columns(&self) -> Vec<u32> {
-        (0..).take(self.columns().count()).collect()
+        (0..).take(self.width()).collect()
     }
 
     /// The plain values of this name.
@@ -145,13 +150,31 @@ impl<'a> Batch<'a> {
 
     /// The points in the `chosen` columns from a cell on, with cells numbered as a template does.
     pub fn points_from(&self, chosen: &[u32], first_cell: u32) -> usize {
-        let width = self.columns().count();
+        let width = self.width();
         let columns = (0..).zip(self.columns()).filter(|(index, _)| chosen.binary_search(index).is_ok());
         let points = columns.map(|(index, column)| {
             let rows_before = (first_cell.saturating_sub(index) as usize).div_ceil(width).min(self.rows());
             column.points() - (0..rows_before).filter(|row| !column.is_null(*row)).count()
         });
         points.sum()
+    }
+}
+
+/// A type of its own, since only so is `next` sure to be inlined.
+#[derive(Clone)]
+struct Columns<'a> {
+    names: Reader<'a>,
+    columns: Reader<'a>,
+    rows: usize,
+    is_change: bool,
+}
+
+impl<'a> Iterator for Columns<'a> {
+    type Item = Column<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Column<'a>> {
+        Column::read(self.names.prefixed().ok()?, self.rows, self.is_change, &mut self.columns).ok()
     }
 }
 
@@ -230,6 +253,12 @@ impl<'a> Column<'a> {
             None => self.varying(row)?,
         };
         Value::decode(data_type, bytes)
+    }
+
+    /// The bytes of a value of that width, be it null or not.
+    #[inline(always)]
+    pub(super) fn fixed<const WIDTH: usize>(&self, row: usize) -> Option<[u8; WIDTH]> {
+        self.values.as_chunks().0.get(row).copied()
     }
 
     fn varying(&self, row: usize) -> Option<&'a [u8]> {

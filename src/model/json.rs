@@ -7,7 +7,10 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Value, decimal};
+use super::{Column, DataType, Value, decimal};
+
+/// Room for any number.
+pub(super) const CELL_LEN: usize = 32;
 
 /// A JSON string, borrowed unless it has escapes.
 #[derive(Debug, Deserialize, PartialEq)]
@@ -50,7 +53,6 @@ impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
     }
 }
 
-#[inline(always)]
 pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     match value {
         Value::Boolean(true) => out.extend_from_slice(b"true"),
@@ -60,8 +62,13 @@ pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
             out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes());
         }
         Value::Float(number) => put_float(out, *number),
-        Value::Double(number) if decimal::put(out, *number) => {}
-        Value::Double(number) => put_float(out, *number),
+        Value::Double(number) => {
+            let mut place = [0; CELL_LEN];
+            match decimal::put(&mut place, *number).and_then(|len| place.get(..len)) {
+                Some(text) => out.extend_from_slice(text),
+                None => put_float(out, *number),
+            }
+        }
         Value::Text(text) | Value::String(text) => put_text(out, text),
         Value::Digits(json) | Value::Json(json) => out.extend_from_slice(json.as_bytes()),
         Value::Date(date) => {
@@ -71,6 +78,33 @@ pub fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
         Value::Blob(bytes) => {
             let _infallible = write!(out, "\"0x{}\"", hex::encode(bytes));
         }
+    }
+}
+
+/// What [`put_value`] writes for a finite number or a truth value, without making a [`Value`]. Returns its length.
+#[inline(always)]
+pub(super) fn put_cell(place: &mut [u8; CELL_LEN], column: &Column<'_>, row: usize) -> Option<usize> {
+    let copy = |place: &mut [u8], text: &str| {
+        place.get_mut(..text.len())?.copy_from_slice(text.as_bytes());
+        Some(text.len())
+    };
+    match column.data_type? {
+        DataType::Double => {
+            let number = f64::from_be_bytes(column.fixed(row)?);
+            decimal::put(place, number).or_else(|| {
+                copy(place, zmij::Buffer::new().format_finite(number.is_finite().then_some(number)?))
+            })
+        }
+        DataType::Float => {
+            let number = f32::from_be_bytes(column.fixed(row)?);
+            copy(place, zmij::Buffer::new().format_finite(number.is_finite().then_some(number)?))
+        }
+        DataType::Int32 => copy(place, itoa::Buffer::new().format(i32::from_be_bytes(column.fixed(row)?))),
+        DataType::Int64 | DataType::Timestamp | DataType::Whole => {
+            copy(place, itoa::Buffer::new().format(i64::from_be_bytes(column.fixed(row)?)))
+        }
+        DataType::Boolean => copy(place, if column.fixed(row)? == [0] { "false" } else { "true" }),
+        _ => None,
     }
 }
 

@@ -1,6 +1,7 @@
 //! Paths, patterns, values, batches and their JSON forms. Nothing here does I/O.
 
 mod alert;
+mod assembly;
 mod assignment;
 mod audience;
 mod batch;

@@ -102,6 +102,21 @@ impl PointWriter {
         is_open
     }
 
+    /// The same at the time of the last point, which takes fewer checks still.
+    #[inline(always)]
+    pub fn continue_row(&mut self, slot: Slot, number: f64) -> bool {
+        let is_later_column = slot.batch == self.closed_batches && slot.column >= self.next_column;
+        let Some(OpenColumn { encoded, cells, .. }) =
+            self.columns.get_mut(slot.column).filter(|_| is_later_column)
+        else {
+            return false;
+        };
+        encoded.extend_from_slice(&number.to_be_bytes());
+        cells.push((self.times.len() as u32 - 1, DataType::Double, encoded.len() as u32));
+        (self.next_column, self.points) = (slot.column + 1, self.points + 1);
+        true
+    }
+
     #[inline(always)]
     fn is_full_for(&self, timestamp: i64) -> bool {
         let (cells, is_same_row) = (self.times.len() * self.width, self.times.last() == Some(&timestamp));

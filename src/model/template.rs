@@ -6,6 +6,7 @@ use std::ops::{ControlFlow, Range};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::assembly::{self, Assembly, Parts};
 use super::{Batch, Batches, Column, DataType, Kind, Precision, Value, put_text, put_value};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -47,19 +48,16 @@ pub struct Style {
 #[derive(Debug, Default)]
 pub struct Template {
     pub style: Style,
-    /// The text that the objects of a batch repeat, and a block to spare.
+    /// The text that the objects of a batch repeat.
     parts: Vec<u8>,
+    assembly: Option<Box<[u8; assembly::LEN]>>,
 }
-
-/// A copy of this fixed size is quicker than one of the right size.
-const BLOCK: usize = 64;
 
 /// A chosen column, and where its parts are.
 struct Opened<'a> {
     index: u32,
     column: Column<'a>,
-    /// Up to the timestamp's digits.
-    opening: Range<usize>,
+    name: Range<usize>,
     /// From after the value, if that is the same for each.
     ending: Option<Range<usize>>,
 }
@@ -73,6 +71,7 @@ impl Template {
     ///
     /// A cell's number is its row times the batch's column count, plus its column. Rendering starts
     /// at `first_cell`. `rendered` gets each point's cell number and byte length, and may stop there.
+    #[inline]
     pub fn render(
         &mut self,
         batch: &Batch<'_>,
@@ -82,51 +81,44 @@ impl Template {
         out: &mut Vec<u8>,
         mut rendered: impl FnMut(u32, usize) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let (columns, width) = self.open(batch, chosen, separator);
+        let (device, columns, width) = self.open(batch, chosen, separator);
         let (style, first_row) = (self.style, first_cell.checked_div(width).unwrap_or(0));
-        let (mut digits, row_start) = (itoa::Buffer::new(), self.parts.len());
+        let mut assembly = Assembly::new(self.assembly.get_or_insert_with(|| [0; assembly::LEN].into()));
+        let row_start = self.parts.len();
         for (row, time) in (0u32..).zip(batch.times()).skip(first_row as usize) {
-            let time = style.rescale.map_or(time, |to| to.of_nanos(style.precision.nanos(time)));
             self.parts.truncate(row_start);
-            self.parts.extend_from_slice(digits.format(time).as_bytes());
-            match style.format {
-                Format::Iotdb => self.parts.extend_from_slice(b",\"values\":["),
-                _ => self.parts.extend_from_slice(b",\"value\":"),
-            }
-            let middle = row_start..self.parts.len();
-            self.parts.extend_from_slice(&[0; BLOCK]);
-            for Opened { index, column, opening, ending } in &columns {
-                let cell = row.saturating_mul(width).saturating_add(*index);
-                let Some(value) = column.get(row as usize).filter(|_| cell >= first_cell) else {
+            style.put_time(&mut self.parts, time);
+            let time = row_start..self.parts.len();
+            self.parts.extend_from_slice(&assembly::SPARE);
+            let (text, row_cell) = (self.parts.as_slice(), row.saturating_mul(width));
+            for Opened { index, column, name, ending } in &columns {
+                let (cell, row) = (row_cell.saturating_add(*index), row as usize);
+                if cell < first_cell || column.is_null(row) {
                     continue;
-                };
-                let start = out.len();
-                self.put_part(out, opening);
-                self.put_part(out, &middle);
-                if let Some(ending) = ending {
-                    put_value(out, &value);
-                    self.put_part(out, ending);
-                } else {
+                }
+                let quickly = ending.as_ref().and_then(|ending| {
+                    assembly.put(text, Parts { device: &device, name, time: &time, ending }, column, row)
+                });
+                if quickly.is_none() || assembly.is_full() {
+                    assembly.empty_into(out);
+                }
+                let len = quickly.or_else(|| {
+                    let (start, value) = (out.len(), column.get(row)?);
+                    for part in [&device, name, &time] {
+                        out.extend_from_slice(text.get(part.clone())?);
+                    }
                     style.finish(out, start, batch, column, &value);
                     out.push(separator);
+                    Some(out.len() - start)
+                });
+                if len.is_some_and(|len| rendered(cell, len).is_break()) {
+                    assembly.empty_into(out);
+                    return ControlFlow::Break(());
                 }
-                rendered(cell, out.len() - start)?;
             }
         }
+        assembly.empty_into(out);
         ControlFlow::Continue(())
-    }
-
-    #[inline(always)]
-    fn put_part(&self, out: &mut Vec<u8>, part: &Range<usize>) {
-        let (rest, len) = (self.parts.get(part.start..).unwrap_or_default(), part.end - part.start);
-        match rest.first_chunk::<BLOCK>() {
-            Some(block) if len <= BLOCK => {
-                let end = out.len() + len;
-                out.extend_from_slice(block);
-                out.truncate(end);
-            }
-            _ => out.extend_from_slice(rest.get(..len).unwrap_or_default()),
-        }
     }
 
     /// All points as one JSON array.
@@ -142,15 +134,20 @@ impl Template {
         out
     }
 
-    /// Writes the chosen columns' parts. Also returns how many columns the batch has.
-    fn open<'a>(&mut self, batch: &Batch<'a>, chosen: &[u32], separator: u8) -> (Vec<Opened<'a>>, u32) {
+    /// Writes the device's part and those of the chosen columns. Also returns how many columns the batch has.
+    fn open<'a>(
+        &mut self,
+        batch: &Batch<'a>,
+        chosen: &[u32],
+        separator: u8,
+    ) -> (Range<usize>, Vec<Opened<'a>>, u32) {
         let (out, style) = (&mut self.parts, self.style);
         out.clear();
         out.extend_from_slice(b"{\"device\":");
         put_name(out, batch.device().as_bytes());
         let is_row = style.format == Format::Iotdb;
         out.extend_from_slice(if is_row { b",\"measurements\":[" } else { b",\"measurement\":" });
-        let shared = 0..out.len();
+        let device = 0..out.len();
 
         let (mut columns, mut upcoming) = (Vec::with_capacity(chosen.len()), chosen.iter().peekable());
         let (mut width, mut last_ending) = (0, (None, 0..0));
@@ -158,33 +155,43 @@ impl Template {
         for column in batch.columns() {
             if upcoming.next_if_eq(&&width).is_some() && style.format.shows(column.kind) {
                 let start = out.len();
-                out.extend_from_within(shared.clone());
                 put_name(out, column.name);
-                match is_row {
-                    true => out.extend_from_slice(b"],\"timestamp\":"),
-                    false => out.extend_from_slice(b",\"timestamp\":"),
-                }
-                let opening = start..out.len();
-                let uniform = column.data_type.filter(|one| is_plain && *one != DataType::Json);
+                let name = start..out.len();
+                let uniform = column.data_type.filter(|one| is_plain && one.width().is_some());
                 if uniform.is_some() && uniform != last_ending.0 {
                     style.put_ending(out, uniform, Kind::Value, [&[]; 2]);
                     out.push(separator);
-                    last_ending = (uniform, opening.end..out.len());
+                    last_ending = (uniform, name.end..out.len());
                 }
                 columns.push(Opened {
                     index: width,
                     column,
-                    opening,
+                    name,
                     ending: uniform.map(|_| last_ending.1.clone()),
                 });
             }
             width += 1;
         }
-        (columns, width)
+        (device, columns, width)
     }
 }
 
 impl Style {
+    /// All between an object's name and its value.
+    fn put_time(self, out: &mut Vec<u8>, time: i64) {
+        let time = self.rescale.map_or(time, |to| to.of_nanos(self.precision.nanos(time)));
+        let is_row = self.format == Format::Iotdb;
+        if is_row {
+            out.push(b']');
+        }
+        out.extend_from_slice(b",\"timestamp\":");
+        out.extend_from_slice(itoa::Buffer::new().format(time).as_bytes());
+        match is_row {
+            true => out.extend_from_slice(b",\"values\":["),
+            false => out.extend_from_slice(b",\"value\":"),
+        }
+    }
+
     /// Writes any value and its ending, for the object at `start`.
     fn finish(
         self,
@@ -226,7 +233,7 @@ impl Style {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn put_name(out: &mut Vec<u8>, name: &[u8]) {
     if !name.iter().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')) {
         return put_text(out, &String::from_utf8_lossy(name));
@@ -238,9 +245,10 @@ fn put_name(out: &mut Vec<u8>, name: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
-    use crate::model::Batches;
-    use crate::testing::lines;
+    use crate::testing::{lines, seeded};
 
     #[test]
     fn values_are_spelt_as_the_manual_says() {
@@ -263,6 +271,44 @@ mod tests {
             let object =
                 format!(r#"{{"device":"root.`d\"`","measurement":"s","timestamp":7,"value":{expected}}}"#);
             assert_eq!(lines(&batches), [object]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn objects_of_any_length_and_type_are_those_that_their_values_give(
+            device in "root\\.(d{1,80}|d{3900,4200})",
+            columns in prop::collection::vec(("s{1,40}|s{600}", 0..7usize), 1..6),
+            cells in prop::collection::vec(prop::option::of((any::<i64>(), 0..9i32)), 1..60),
+        ) {
+            let value = |kind: usize, (bits, places): (i64, i32)| {
+                [
+                    Value::Double((bits % 10i64.pow(places as u32 + 2)) as f64 / 10f64.powi(places)),
+                    Value::Double(if places == 0 { f64::NAN } else { f64::from_bits(bits as u64) }),
+                    Value::Float(f32::from_bits(bits as u32)),
+                    Value::Int32(bits as i32),
+                    Value::Int64(bits),
+                    Value::Boolean(bits < 0),
+                    Value::Text(bits.to_string().into()),
+                ][kind].clone()
+            };
+            let times = cells.iter().map(|cell| cell.map_or(0, |(bits, _)| bits));
+            let mut batches = Batches::default();
+            let mut writer = batches.begin(&device, columns.iter().map(|(name, _)| name), times);
+            for (_, kind) in &columns {
+                let values = Vec::from_iter(cells.iter().map(|cell| cell.map(|cell| value(*kind, cell))));
+                writer.values(values.iter().map(Option::as_ref));
+            }
+            drop(writer);
+            let expected = batches.iter().flat_map(Batch::each_point).map(|point| {
+                let (name, time, mut value) = (point.measurement, point.timestamp, Vec::new());
+                put_value(&mut value, &point.value);
+                let value = String::from_utf8(value).unwrap();
+                format!(r#"{{"device":"{device}","measurement":"{name}","timestamp":{time},"value":{value}}}"#)
+            });
+            prop_assert_eq!(lines(&batches), Vec::from_iter(expected));
         }
     }
 

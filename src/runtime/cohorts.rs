@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use crate::store::Position;
 
 /// A queue that takes longer to half empty is slow enough that reading for it alone costs little.
-const PATIENCE: Duration = Duration::from_millis(10);
+const PATIENCE: Duration = Duration::from_millis(50);
 
 pub type CohortId = u64;
 

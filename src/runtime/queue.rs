@@ -121,13 +121,15 @@ impl Queue {
         let mut flow = ControlFlow::Break(());
         if !is_full(&settings, had, bytes) {
             let keeps_rows = template.style.format == Format::Changes;
-            let width = if keeps_rows { offer.batch.columns().count().max(1) as u32 } else { 1 };
+            let width = if keeps_rows { offer.batch.width().max(1) as u32 } else { 1 };
+            let mut row_end = 0;
             flow =
                 template.render(offer.batch, offer.columns, next.cell, b',', &mut self.text, |cell, len| {
-                    let continues_row =
-                        keeps_rows && self.points.len() > had && next.cell > cell - cell % width;
+                    let continues_row = cell < row_end;
                     if !continues_row && is_full(&settings, self.points.len(), bytes) {
                         return ControlFlow::Break(());
+                    } else if !continues_row && keeps_rows {
+                        row_end = (cell - cell % width).saturating_add(width);
                     }
                     self.points.push_back(Point { cell, len: len as u32, continues_row });
                     (bytes, next.cell) = (bytes + len, cell + 1);

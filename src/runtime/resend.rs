@@ -130,7 +130,7 @@ impl Resender {
         let mut selection = Selection::of_kinds([trigger.selector.wanted()]);
         let audience = if trigger.logic.is_stopped() {
             return Err(format!("the trigger {name} is stopped").into());
-        } else if points.iter().any(|batch| selection.columns(&batch).len() < batch.columns().count()) {
+        } else if points.iter().any(|batch| selection.columns(&batch).len() < batch.width()) {
             return Err(format!("the path of {name} no longer matches it").into());
         } else if trigger.only_forwards() {
             Audience::Sinks { trigger: name.into(), sinks: trigger.sinks.clone(), alerts: false }

@@ -4,7 +4,7 @@
 //! Anything else is left to the general decoder, which also words the errors.
 
 use super::Decoded;
-use crate::model::{DataType, Point, Precision, Slot, Value, decimal, path};
+use crate::model::{DataType, Point, PointWriter, Precision, Slot, Value, decimal, path};
 
 /// A wider row has its other columns parsed each time.
 const MAX_KNOWN: usize = 1024;
@@ -27,6 +27,17 @@ struct Ending<'a> {
 
 const BARE_ENDING: Ending<'_> = Ending { text: b"}", data_type: None, precision: None };
 
+impl Ending<'_> {
+    #[inline(always)]
+    fn ends_double(&self, text: &[u8]) -> bool {
+        matches!(self.data_type, None | Some(DataType::Double))
+            && match self.text {
+                [only] => text.first() == Some(only),
+                longer => text.starts_with(longer),
+            }
+    }
+}
+
 /// After `None`, what was added to `out` is meaningless.
 pub(super) fn decode(json: &[u8], out: &mut Decoded) -> Option<()> {
     let (mut rest, mut next) = (json.strip_prefix(b"[")?, 0);
@@ -47,23 +58,41 @@ pub(super) fn decode(json: &[u8], out: &mut Decoded) -> Option<()> {
         }
         rest = rest.get(time_text.len()..)?;
 
-        if let (Some(slot), None | Some(DataType::Double)) = (opening.slot, ending.data_type)
-            && let Some((number, after)) = decimal::read(rest)
-            && after.starts_with(ending.text)
-            && out.writer.push_again(slot, timestamp, &Value::Double(number))
-        {
-            rest = after;
-        } else {
-            let (value, after) = read_value(rest, &mut ending)?;
-            out.set_precision(ending.precision);
+        let (value, after) = match decimal::read(rest).filter(|(_, after)| ending.ends_double(after)) {
+            Some((number, after)) => (Value::Double(number), after),
+            None => read_value(rest, &mut ending)?,
+        };
+        out.set_precision(ending.precision);
+        if !opening.slot.is_some_and(|slot| out.writer.push_again(slot, timestamp, &value)) {
             let point = Point { device: opening.device, measurement: opening.measurement, timestamp, value };
-            (opening.slot, rest) = (Some(out.writer.push(&point)), after);
+            opening.slot = Some(out.writer.push(&point));
         }
-        match rest.get(ending.text.len()..)? {
+        rest = after.get(ending.text.len()..)?;
+        next += take_doubles(&mut rest, known.get(next..)?, time_text, &ending, &mut out.writer);
+        match rest {
             b"]" => return Some(()),
             more => rest = more.strip_prefix(b",")?,
         }
     }
+}
+
+/// Goes on through a row while it has the `expected` columns and short decimals. Returns how many it took.
+#[inline(never)]
+fn take_doubles(
+    rest: &mut &[u8],
+    expected: &[Opening<'_>],
+    time_text: &[u8],
+    ending: &Ending<'_>,
+    writer: &mut PointWriter,
+) -> usize {
+    let take = |opening: &Opening<'_>| {
+        let value = rest.strip_prefix(b",")?.strip_prefix(opening.text)?.strip_prefix(time_text)?;
+        let (number, after) = decimal::read(value)?;
+        let after_object = after.get(ending.text.len()..)?;
+        (ending.ends_double(after) && writer.continue_row(opening.slot?, number))
+            .then(|| *rest = after_object)
+    };
+    expected.iter().map_while(take).count()
 }
 
 /// Also gives what follows, which starts with the `ending`.
@@ -173,12 +202,27 @@ mod tests {
         proptest::string::string_regex(&format!("{names}({})", forms.join("|"))).unwrap()
     }
 
+    /// The same columns again and again, with some left out, repeated or of another kind.
+    fn rows_of_decimals() -> impl Strategy<Value = Vec<String>> {
+        let ending = r#"(,"op":"insert","type":"DOUBLE","precision":"ms")?"#;
+        (ending, prop::collection::vec((0..24usize, r"-?(0|17|12345)\.[0-9]{1,6}"), 1..40)).prop_map(|(ending, cells)| {
+            let mut place = 0;
+            let objects = cells.into_iter().map(|(oddity, value)| {
+                place += [0, 2, 1][usize::min(oddity, 2)];
+                let (time, ending) = (place / 4 + usize::from(oddity == 2), if oddity == 3 { "" } else { &ending });
+                let value = if oddity == 4 { "1e3" } else { &value };
+                format!(r#"{{"device":"root.a","measurement":"s{}","timestamp":{time},"value":{value}{ending}}}"#, place % 4)
+            });
+            objects.collect()
+        })
+    }
+
     proptest! {
         #![proptest_config(seeded(2000))]
 
         #[test]
         fn it_reads_what_the_general_decoder_reads_or_gives_way(
-            objects in prop::collection::vec(object(), 1..12),
+            objects in prop_oneof![prop::collection::vec(object(), 1..12), rows_of_decimals()],
             (at, removed, put) in (any::<prop::sample::Index>(), 0..2usize, r#"[-0-9.e+",:}\]\\ *`\n]?"#),
         ) {
             let whole = format!("[{}]", objects.join(","));

@@ -16,8 +16,7 @@ impl Script {
         arrival: Arrival,
         outlet: &mut dyn Outlet,
     ) {
-        let (mut template, width) =
-            (Template::of_changes(arrival.precision), batch.columns().count().max(1) as u32);
+        let (mut template, width) = (Template::of_changes(arrival.precision), batch.width().max(1) as u32);
         let (mut next_cell, mut objects) = (Some(0), Vec::new());
         while let Some(first_cell) = next_cell.take().filter(|_| !self.abort.is_cancelled()) {
             let (mut row, mut count, mut len) = (None, 0, 1);
