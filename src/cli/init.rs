@@ -33,7 +33,7 @@ pub struct Arguments {
 pub fn init(arguments: Arguments) -> anyhow::Result<()> {
     let (text, output) = (arguments.configuration()?, &arguments.output);
     let config =
-        Config::parse(output, &text, &BTreeMap::new()).map_err(|error| BadUsage(error.to_string()))?;
+        Config::parse(output, &text, &BTreeMap::new()).map_err(|error| blame_option(error.to_string()))?;
     for (name, source) in &config.sources {
         if let Planned::Log(plan) = Planned::new(name, source).map_err(|invalid| BadUsage(invalid.problem))? {
             plan.advice.iter().try_for_each(|advice| writeln!(io::stderr(), "warning: {advice}"))?;
@@ -76,6 +76,14 @@ sinks = [\"out\"]
 "
         ))
     }
+}
+
+/// The file is not written yet, so the place of an error is the option that gave the value.
+fn blame_option(error: String) -> BadUsage {
+    let options = [("sinks.out.endpoint: ", "--endpoint"), ("triggers.forward.path: ", "--path")];
+    let blamed =
+        options.iter().find_map(|(key, option)| Some(format!("{option}: {}", error.split_once(key)?.1)));
+    BadUsage(blamed.unwrap_or(error))
 }
 
 /// So that it is read back as it is, and not as a variable.

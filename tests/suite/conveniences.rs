@@ -40,6 +40,17 @@ fn init_writes_a_file_that_forwards_and_never_replaces_one() {
 }
 
 #[test]
+fn init_names_the_option_that_is_wrong() {
+    for (option, expected) in
+        [("--endpoint", "error: --endpoint: expected a URL"), ("--path", "error: --path: a path")]
+    {
+        let output = afterwrite().args(["init", ".", "--output", "-", option, "x"]).output().unwrap();
+        assert_eq!(output.status.code(), Some(2));
+        assert!(said(&output).contains(expected), "{}", said(&output));
+    }
+}
+
+#[test]
 fn health_tells_whether_it_runs_also_under_tls() {
     let certificates = Certificates::make();
     let [cert, key] = ["server.pem", "server.key"].map(|name| certificates.path(name));

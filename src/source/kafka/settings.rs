@@ -73,8 +73,9 @@ impl Settings {
             ("auto.commit.interval.ms", "250"),
             // Also for a new partition and an expired offset. `start` is seen to before the first join.
             ("auto.offset.reset", "earliest"),
-            ("queued.max.messages.kbytes", "32768"),
-            // A fetch is unpacked whole, on top of what is queued.
+            ("queued.max.messages.kbytes", "16384"),
+            // A fetch is unpacked whole, on top of what is queued, however many partitions it covers.
+            ("fetch.max.bytes", "1048576"),
             ("max.partition.fetch.bytes", "524288"),
             ("fetch.queue.backoff.ms", "2"),
             // A topic that is made after we start shows only then.
