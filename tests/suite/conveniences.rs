@@ -31,7 +31,7 @@ fn init_writes_a_file_that_forwards_and_never_replaces_one() {
     let mut run = afterwrite();
     run.args(["run", "--config"]).arg(&file).env("AFTERWRITE__ADMIN__LISTEN", "127.0.0.1:0");
     let mut running = Process::start(&mut run);
-    running.wait_for_log("ready");
+    running.wait_for_log("INFO ready");
     WalWriter::create(&home.join("data/datanode/wal/root.sg-1")).write("root.sg.d", 7..8);
     assert_eq!(receiver.accepted.wait_for(1), [point("root.sg.d", "s", 7, 7)]);
 
