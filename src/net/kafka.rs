@@ -35,12 +35,15 @@ const FIXED_PROPERTIES: [&str; 14] = [
     "group.id",
     "group.instance.id",
 ];
-const ALIASES: [[&str; 2]; 5] = [
+/// Our default for the first yields to a user's second: another name for it, or a value that it must not be below.
+const YIELDING: [[&str; 2]; 7] = [
     ["max.partition.fetch.bytes", "fetch.message.max.bytes"],
     ["sasl.mechanism", "sasl.mechanisms"],
     ["compression.type", "compression.codec"],
     ["linger.ms", "queue.buffering.max.ms"],
     ["message.timeout.ms", "delivery.timeout.ms"],
+    ["fetch.max.bytes", "message.max.bytes"],
+    ["reconnect.backoff.max.ms", "reconnect.backoff.ms"],
 ];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -114,12 +117,13 @@ impl Cluster {
             }
         }
         own.iter().for_each(|(name, value)| _ = config.set(*name, *value));
+        for [ours, _] in YIELDING.iter().filter(|[_, theirs]| self.properties.contains_key(*theirs)) {
+            config.remove(ours);
+        }
         for (name, value) in &self.properties {
             if FIXED_PROPERTIES.contains(&name.trim_start_matches("topic.")) {
                 return Err(Invalid::new(&format!("properties.{name}"), "is set by afterwrite itself"));
             }
-            // Of two names for one property, either could win.
-            ALIASES.iter().filter(|[_, alias]| alias == name).for_each(|[ours, _]| _ = config.remove(ours));
             config.set(name, value.expose());
         }
         config.create_native_config().map_err(invalid)?;

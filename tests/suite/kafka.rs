@@ -168,6 +168,17 @@ fn the_first_run_starts_at_the_end_and_a_restart_where_it_stopped() {
 }
 
 #[test]
+fn our_defaults_yield_to_properties_that_they_would_contradict() {
+    let (kafka, (receiver, ledger)) = (Kafka::shared(), Receiver::with_ledger());
+    let topic = kafka.topic(1);
+    kafka.produce(&topic, 0, &points("root.a", 0..10));
+    let properties = "properties = { 'message.max.bytes' = 10000000, 'reconnect.backoff.ms' = 5000 }";
+    let _worker = worker(&kafka, &topic, &format!("{QUICK}\n{properties}"), &receiver.sink(), "");
+    ledger.wait_for(10);
+    assert_eq!(ledger.distinct(), 10);
+}
+
+#[test]
 fn a_full_journal_pauses_the_source_which_stays_in_the_group_and_commits_only_what_it_has() {
     let (kafka, receiver) = (Kafka::shared(), Receiver::answering("503"));
     let (topic, count) = (kafka.topic(1), 200_000);
