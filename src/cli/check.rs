@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anyhow::ensure;
 use futures_util::future::join_all;
 
-use super::ConfigFile;
+use super::{BadUsage, ConfigFile, sample};
+use crate::setting::suggest;
 use crate::topology::build_sinks;
 
 #[derive(clap::Args)]
@@ -15,11 +16,21 @@ pub struct Arguments {
     /// Also reach every source and sink. No point is read or sent
     #[arg(long)]
     connect: bool,
+    /// Then send this sink one marked sample, and print the request and the reply
+    #[arg(long, value_name = "SINK", requires = "connect")]
+    send: Option<String>,
 }
 
 pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
     let config = arguments.file.load()?;
     let sinks = build_sinks(&config, None).map_err(|invalid| config.places.locate(&invalid))?.by_name;
+    let chosen = arguments.send.as_deref().map(|name| {
+        let unknown = || {
+            BadUsage(format!("there is no sink {name}{}", suggest(name, sinks.keys().map(String::as_str))))
+        };
+        sinks.get_key_value(name).ok_or_else(unknown)
+    });
+    let chosen = chosen.transpose()?;
     config.admin_acceptor()?;
     let mut warnings = config.warnings();
     if config.general.data_dir.is_none() {
@@ -28,7 +39,7 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
     let mut sources = Vec::new();
     for (name, settings) in &config.sources {
         // A file may be checked on another machine than the one that it is for.
-        if !arguments.connect
+        if (!arguments.connect || chosen.is_some())
             && let Some(reason) = settings.why_not_here()
         {
             warnings.push(format!("source {name}: {reason}"));
@@ -55,7 +66,9 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
     let sources = join_all(
         sources.into_iter().map(async |(name, source)| (format!("source {name}"), source.probe().await)),
     );
-    let sinks = join_all(sinks.iter().map(async |(name, sink)| (format!("sink {name}"), sink.probe().await)));
+    // The sample is a better test of its sink than a probe.
+    let others = sinks.iter().filter(|(name, _)| Some(*name) != arguments.send.as_ref());
+    let sinks = join_all(others.map(async |(name, sink)| (format!("sink {name}"), sink.probe().await)));
     let (sources, sinks) = tokio::join!(sources, sinks);
     let mut unreachable = Vec::new();
     for (name, result) in sources.into_iter().chain(sinks) {
@@ -63,6 +76,9 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
         if result.is_err() {
             unreachable.push(name);
         }
+    }
+    if let Some((name, sink)) = chosen {
+        sample::send(&config, name, sink).await?;
     }
     ensure!(unreachable.is_empty(), "cannot reach {}", unreachable.join(", "));
     Ok(())

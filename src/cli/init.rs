@@ -85,7 +85,7 @@ impl Arguments {
                 if self.username.is_some() {
                     source += "start = \"history\"\n";
                 }
-                trigger = "on = [\"insert\", \"delete\"]\nbatch_size = 5000\n";
+                trigger = "on = [\"insert\", \"delete\"]\n";
                 format!(
                     "type = \"iotdb\"\naddress = {}\nusername = {}\npassword = \"${{MIRROR_PASSWORD}}\"
 # This is another database, so its writes do not come back through the source.\nfeeds = []",
@@ -98,6 +98,11 @@ impl Arguments {
         Ok(format!(
             "# Changes to this file take effect within seconds. `afterwrite check` tries them first.
 data_dir = {data_dir}
+
+[forward]
+# A queue that falls behind sends up to so many points at once.
+max_batch_size = 10000
+
 
 [sources.iotdb]
 type = \"iotdb_wal\"

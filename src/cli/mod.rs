@@ -6,6 +6,7 @@ mod logging;
 mod reload;
 mod remote;
 mod run;
+mod sample;
 mod signals;
 mod suggest;
 mod tail;

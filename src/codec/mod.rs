@@ -4,6 +4,7 @@
 
 mod assembly;
 pub mod payload;
+pub mod placeholders;
 pub mod stream;
 mod template;
 

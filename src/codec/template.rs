@@ -22,7 +22,7 @@ pub enum Format {
 
 impl Format {
     /// Whether this format renders columns of that kind.
-    fn shows(self, kind: Kind) -> bool {
+    pub fn shows(self, kind: Kind) -> bool {
         match self {
             Self::Points | Self::Alerts => kind == Kind::Value,
             Self::Changes => kind != Kind::Statement,

@@ -4,6 +4,7 @@
 //! same tables. `sections`, `trigger`, `logic`, `stream` and `users` give the parts their types, while sources
 //! and sinks read their own settings. `places` tells the user where an error is.
 
+mod alert_fields;
 mod events;
 mod intent;
 mod logic;

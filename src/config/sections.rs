@@ -72,6 +72,12 @@ impl General {
         if let Some(id) = &self.instance_id {
             kafka::check_instance_id(id)?;
         }
+        if self.forward.max_batch_size.is_some_and(|max| max.0 < self.forward.batch_size.0) {
+            return Err(Invalid::new(
+                "forward.max_batch_size",
+                "is below `batch_size`, from which batches grow",
+            ));
+        }
         self.forward.batch_bytes.within("forward.batch_bytes", BATCH_BYTES.0, BATCH_BYTES.1)?;
         self.shutdown_timeout.positive("shutdown_timeout")?;
         Ok(())
@@ -201,6 +207,7 @@ pub struct Forward {
     pub(super) queue_number: QueueNumber,
     pub(super) queue_size: Option<QueueSize>,
     pub(super) batch_size: BatchSize,
+    pub(super) max_batch_size: Option<BatchSize>,
     pub(super) batch_bytes: Size,
     pub(super) linger: Period,
     pub(super) stop_if_exception: bool,
@@ -215,6 +222,7 @@ impl Default for Forward {
             queue_number: Count(8),
             queue_size: None,
             batch_size: Count(50),
+            max_batch_size: None,
             batch_bytes: Size(1 << 20),
             linger: Period::millis(5),
             stop_if_exception: false,

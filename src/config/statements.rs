@@ -175,12 +175,13 @@ impl Config {
         } else {
             ("pool_size", "mqtt_pool_size", forward.mqtt_pool_size.0)
         };
-        let queue_size =
-            forward.queue_size.map_or(DEFAULT_QUEUE_SIZE.max(2 * forward.batch_size.0), |size| size.0);
+        let max_batch_size = forward.max_batch_size.unwrap_or(forward.batch_size).0;
+        let queue_size = forward.queue_size.map_or(DEFAULT_QUEUE_SIZE.max(2 * max_batch_size), |size| size.0);
         let caps = [
             ("queue_number", "queue_number", forward.queue_number.0),
             ("queue_size", "queue_size", queue_size),
             ("batch_size", "batch_size", forward.batch_size.0),
+            ("max_batch_size", "max_batch_size", max_batch_size),
             ("batch_bytes", "batch_bytes", forward.batch_bytes.0 as usize),
             pool,
         ];

@@ -88,7 +88,12 @@ impl TreeReader<'_> {
                     path,
                     ["triggers", _, "with" | "overrides", _, ..] | ["triggers", _, "alert", _, _]
                 );
-                let origin = (is_own_text && expanded != **text).then(|| String::from("the environment"));
+                let origin = match path {
+                    _ if expanded == **text => None,
+                    // A sink finds the secrets in its templates by comparing them with what was written.
+                    ["sinks", _, "body" | "envelope"] => Some(text.to_string()),
+                    _ => is_own_text.then(|| String::from("the environment")),
+                };
                 Value::new(origin.as_ref(), expanded)
             }
             DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::events::{self, Operation};
 use super::logic::Logic;
 use super::sections::Forward;
-use super::{Config, stores, written};
+use super::{Config, alert_fields, stores, written};
 use crate::matching::{PathSet, Paths, Pattern, Selector, parse_patterns};
 use crate::model::Kind;
 use crate::setting::table::{Table, also_suggesting, take_type, typed, typed_part};
@@ -103,6 +103,8 @@ pub struct QueueSettings {
     /// The capacity of one queue in points, including those that are being sent.
     pub size: usize,
     pub batch_size: usize,
+    /// The size up to which a queue that is behind grows its messages. It is at least `batch_size`.
+    pub max_batch_size: usize,
     pub batch_bytes: usize,
     /// How long a batch that is not full waits for more points.
     pub linger: Duration,
@@ -116,6 +118,7 @@ impl QueueSettings {
             number,
             size: DEFAULT_QUEUE_SIZE,
             batch_size: batch_size.0,
+            max_batch_size: batch_size.0,
             batch_bytes: batch_bytes.0 as usize,
             linger: linger.0,
         }
@@ -139,6 +142,7 @@ pub(super) struct TriggerTable {
     queue_number: Option<QueueNumber>,
     queue_size: Option<QueueSize>,
     batch_size: Option<BatchSize>,
+    max_batch_size: Option<BatchSize>,
     batch_bytes: Option<Size>,
     linger: Option<Period>,
     stop_if_exception: Option<bool>,
@@ -288,7 +292,9 @@ impl TriggerTable {
         {
             return Err(Invalid::new("sinks", "needs the name of at least one sink"));
         }
+        let of_placeholders = alert_fields::provide(&mut logic, config);
         let mut analysis = logic.check()?;
+        analysis.warnings.extend(of_placeholders);
         logic.follows = std::mem::take(&mut analysis.follows);
         analysis.warnings.extend(unused_keys);
         if self.sinks.is_empty() && !is_before {
@@ -296,6 +302,11 @@ impl TriggerTable {
         }
         if self.batch_size.zip(self.queue_size).is_some_and(|(batch, queue)| batch.0 > queue.0) {
             analysis.warnings.push("`batch_size` is above `queue_size`, which a batch cannot pass".into());
+        }
+        if self.max_batch_size.zip(self.queue_size).is_some_and(|(batch, queue)| batch.0 > queue.0) {
+            analysis
+                .warnings
+                .push("`max_batch_size` is above `queue_size`, which a batch cannot pass".into());
         }
         logic.kinds = events::kinds(self.on.as_deref(), is_before, &logic, &analysis, config)?;
         let late = logic.late.iter().filter(|sink| !self.sinks.contains(sink));
@@ -317,11 +328,19 @@ impl TriggerTable {
     /// Works out the queue settings, with defaults from `[forward]`.
     fn queues(&self, forward: &Forward, forwards_deletes: bool) -> Result<QueueSettings, Invalid> {
         let batch_size = self.batch_size.unwrap_or(forward.batch_size).0;
+        // A trigger's own `batch_size` may be its receiver's limit, so the default does not let it grow.
+        let inherited = forward.max_batch_size.filter(|_| self.batch_size.is_none());
+        let max_batch_size = self.max_batch_size.or(inherited).map_or(batch_size, |max| max.0);
+        if max_batch_size < batch_size {
+            let problem =
+                format!("is below `batch_size`, {batch_size}, from which batches grow; lower that instead");
+            return Err(Invalid::new("max_batch_size", problem));
+        }
         // Unless its size is set beside the batch size, a queue has room for one batch in flight and the next.
         let size = match (self.queue_size, forward.queue_size) {
             (Some(size), _) => size.0,
-            (None, Some(size)) if self.batch_size.is_none() => size.0,
-            (None, size) => size.map_or(DEFAULT_QUEUE_SIZE, |size| size.0).max(2 * batch_size),
+            (None, Some(size)) if self.batch_size.or(self.max_batch_size).is_none() => size.0,
+            (None, size) => size.map_or(DEFAULT_QUEUE_SIZE, |size| size.0).max(2 * max_batch_size),
         };
         // A delete can cover many devices, and only a single queue keeps it in order with all of them.
         let default_number = if forwards_deletes { Count(1) } else { forward.queue_number };
@@ -329,6 +348,7 @@ impl TriggerTable {
             number: self.queue_number.unwrap_or(default_number).0,
             size,
             batch_size: batch_size.min(size),
+            max_batch_size: max_batch_size.min(size),
             batch_bytes: self.batch_bytes.unwrap_or(forward.batch_bytes).within(
                 "batch_bytes",
                 BATCH_BYTES.0,

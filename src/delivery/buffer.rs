@@ -116,7 +116,7 @@ pub struct QueueBuffer {
 fn is_full(settings: &QueueSettings, points: usize, bytes: usize) -> bool {
     points >= settings.size
         || (bytes >= settings.size * BYTES_PER_POINT
-            && (points >= 2 * settings.batch_size || bytes >= 2 * settings.batch_bytes))
+            && (points >= 2 * settings.max_batch_size || bytes >= 2 * settings.batch_bytes))
 }
 
 impl QueueBuffer {
@@ -360,7 +360,7 @@ impl QueueBuffer {
         for point in &self.points {
             // Only the search for a refused point cuts a row that would fit by its bytes.
             let finishes_first_row =
-                point.continues_row && points_before_row == 0 && max_points == self.settings.batch_size;
+                point.continues_row && points_before_row == 0 && max_points >= self.settings.batch_size;
             let has_too_many = lens.len() >= max_points && !finishes_first_row;
             // The opening bracket is one byte more.
             let is_too_long = bytes + point.len as usize >= max_len;

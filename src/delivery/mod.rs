@@ -6,6 +6,7 @@
 //! `routes` starts and stops all this as the configuration changes.
 
 mod backlog;
+mod batch_limit;
 pub mod buffer;
 pub mod dispatcher;
 pub mod matcher;

@@ -1,5 +1,6 @@
 //! The retry policy: a pure function from a send's result to what the sender does next.
 
+use super::batch_limit::Ceiling;
 use crate::sink::Failure;
 
 /// How often a message is sent again after an unsure failure. With the back-off, that is about half a minute.
@@ -8,6 +9,9 @@ const MAX_UNSURE_SENDS: usize = 12;
 const MAX_UNSURE_SENDS_IN_SEARCH: usize = 2;
 /// How many messages must be accepted after hang-ups, before a longer one is tried.
 const SENDS_BEFORE_GROWING: usize = 1000;
+
+/// How often a message above `batch_size` may fail, before its length is suspected.
+const MAX_FAILURES_WHEN_GROWN: usize = 3;
 
 /// The action that a sender takes on the message that it has just sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,8 +31,12 @@ pub enum Action {
 #[derive(Debug, Clone, Copy)]
 pub struct RetryState {
     /// The most points in the next message. It halves on a refusal, and doubles again with each success.
-    pub limit: usize,
-    batch_size: usize,
+    limit: usize,
+    ceiling: Ceiling,
+    /// The points of a message that has failed. It is sent again as it was, so that a receiver can recognise it.
+    repeat: Option<usize>,
+    /// Failures that may pass, since a point was last settled.
+    failures: usize,
     /// Unsure failures since a point was last settled.
     unsure_sends: usize,
     /// How many of the queue's first points were in a message whose unsure failure has lasted.
@@ -39,10 +47,12 @@ pub struct RetryState {
 }
 
 impl RetryState {
-    pub fn new(batch_size: usize) -> Self {
+    pub fn new(batch_size: usize, max_batch_size: usize) -> Self {
         Self {
             limit: batch_size,
-            batch_size,
+            ceiling: Ceiling::new(batch_size, max_batch_size),
+            repeat: None,
+            failures: 0,
             unsure_sends: 0,
             suspects: 0,
             has_hung_up: false,
@@ -50,11 +60,31 @@ impl RetryState {
         }
     }
 
-    /// Decides on the result of sending `points` points, and returns the state after it.
-    pub fn decide(self, result: Result<(), &Failure>, points: usize) -> (Action, Self) {
+    /// Returns the most points for the next message.
+    pub fn limit(self) -> usize {
+        self.repeat.unwrap_or(self.limit)
+    }
+
+    /// Decides on the result of sending `points` points, and returns the state after it. `is_slow` says that the
+    /// answer took much of the sink's timeout.
+    pub fn decide(self, result: Result<(), &Failure>, points: usize, is_slow: bool) -> (Action, Self) {
+        let (action, next) = Self { repeat: None, ..self }.decide_on_limit(result, points, is_slow);
+        let is_repeated = action == Action::Wait && next.limit == self.limit;
+        (action, Self { repeat: is_repeated.then_some(points), ..next })
+    }
+
+    fn decide_on_limit(self, result: Result<(), &Failure>, points: usize, is_slow: bool) -> (Action, Self) {
+        let has_grown = points > self.ceiling.batch_size && self.limit > self.ceiling.batch_size;
         match result {
-            Ok(()) => (Action::Continue, self.settled(points).grown()),
-            Err(Failure::Retry { .. } | Failure::Hold { .. }) => (Action::Wait, self),
+            Ok(()) if is_slow && has_grown => (Action::Continue, self.settled(points).shrunk(points)),
+            Ok(()) => (Action::Continue, self.settled(points).grown(points, is_slow)),
+            Err(Failure::Retry { after: None, .. })
+                if has_grown && (is_slow || self.failures >= MAX_FAILURES_WHEN_GROWN) =>
+            {
+                (Action::Wait, self.shrunk(points))
+            }
+            Err(Failure::Retry { .. }) => (Action::Wait, Self { failures: self.failures + 1, ..self }),
+            Err(Failure::Hold { .. }) => (Action::Wait, self),
             // One hang-up is most often a restart. A second suggests that the message is too long.
             Err(Failure::HungUp { .. }) if self.has_hung_up && points > 1 => {
                 (Action::Wait, Self { limit: points / 2, sends_before_growing: SENDS_BEFORE_GROWING, ..self })
@@ -72,14 +102,30 @@ impl RetryState {
 
     /// The state after the queue's first points were delivered or dead-lettered.
     pub fn settled(self, points: usize) -> Self {
-        Self { suspects: self.suspects.saturating_sub(points), unsure_sends: 0, has_hung_up: false, ..self }
+        Self {
+            suspects: self.suspects.saturating_sub(points),
+            unsure_sends: 0,
+            failures: 0,
+            has_hung_up: false,
+            ..self
+        }
     }
 
-    /// The state after an accepted message, with the limit doubled unless hang-ups still hold it down.
-    fn grown(self) -> Self {
+    /// The state after an accepted message, with the limit doubled unless hang-ups still hold it down. Above
+    /// `batch_size` it doubles only after a message that was nearly full, and quickly answered.
+    fn grown(self, points: usize, is_slow: bool) -> Self {
+        let ceiling = self.ceiling.after_success();
+        let is_behind = 2 * points > self.limit && !is_slow;
+        let highest = if is_behind { ceiling.points() } else { ceiling.batch_size.max(self.limit) };
         let sends_before_growing = self.sends_before_growing.saturating_sub(1);
-        let limit = if sends_before_growing == 0 { self.batch_size.min(2 * self.limit) } else { self.limit };
-        Self { limit, sends_before_growing, ..self }
+        let limit = if sends_before_growing == 0 { highest.min(2 * self.limit) } else { self.limit };
+        Self { limit, ceiling, sends_before_growing, ..self }
+    }
+
+    /// The state after a message above `batch_size` that seems to have been too much for the receiver.
+    fn shrunk(self, points: usize) -> Self {
+        let ceiling = self.ceiling.lowered(points);
+        Self { limit: ceiling.points(), ceiling, ..self }
     }
 
     /// How often a message of `points` points may fail unsurely before that counts as a refusal.
@@ -94,9 +140,9 @@ impl RetryState {
     /// Decides on a refusal: a lone point is dead-lettered, and a longer message is halved.
     fn refused(self, points: usize) -> (Action, Self) {
         if points == 1 {
-            (Action::DeadLetter, self)
+            (Action::DeadLetter, Self { ceiling: self.ceiling.lifted(), ..self })
         } else {
-            (Action::Halve, Self { limit: points / 2, ..self })
+            (Action::Halve, Self { limit: points / 2, ceiling: self.ceiling.lowered(points), ..self })
         }
     }
 }
@@ -107,13 +153,13 @@ mod tests {
 
     /// Sends 50 points. Returns how often it waited, and the points that it gave up.
     fn run(answer: impl Fn(std::ops::Range<usize>) -> Option<Failure>) -> (usize, Vec<usize>) {
-        let mut state = RetryState::new(50);
+        let mut state = RetryState::new(50, 50);
         let (mut next, mut waits, mut letters) = (0, 0, Vec::new());
         while next < 50 {
-            let points = state.limit.min(50 - next);
+            let points = state.limit().min(50 - next);
             let failure = answer(next..next + points);
             let action;
-            (action, state) = state.decide(failure.as_ref().map_or(Ok(()), Err), points);
+            (action, state) = state.decide(failure.as_ref().map_or(Ok(()), Err), points, false);
             match action {
                 Action::Continue => next += points,
                 Action::Wait => waits += 1,
@@ -135,6 +181,52 @@ mod tests {
             run(|sent| bad.iter().any(|point| sent.contains(point)).then(|| unsure.clone()));
         assert_eq!(letters, bad);
         assert!(waits <= MAX_UNSURE_SENDS + bad.len() * MAX_UNSURE_SENDS_IN_SEARCH, "{waits}");
+    }
+
+    /// Returns the sizes of 300 messages from a queue with so many points at hand, which may grow to 1,000.
+    fn sizes(at_hand: usize, answer: impl Fn(usize) -> (Option<Failure>, bool)) -> Vec<usize> {
+        let mut state = RetryState::new(50, 1000);
+        let send = |_| {
+            let points = state.limit().min(at_hand);
+            let (failure, is_slow) = answer(points);
+            state = state.decide(failure.as_ref().map_or(Ok(()), Err), points, is_slow).1;
+            points
+        };
+        (0..300).map(send).collect()
+    }
+
+    #[test]
+    fn messages_double_up_to_the_maximum_while_the_queue_is_behind() {
+        assert_eq!(sizes(usize::MAX, |_| (None, false))[..7], [50, 100, 200, 400, 800, 1000, 1000]);
+        let after_trickle =
+            (0..9).fold(RetryState::new(50, 1000), |state, _| state.decide(Ok(()), 3, false).1);
+        assert_eq!(after_trickle.limit(), 50);
+    }
+
+    #[test]
+    fn growth_backs_off_from_a_size_that_is_refused_slow_or_failing() {
+        let troubles = [
+            (Some(Failure::refused(String::new(), "")), false, 10),
+            (None, true, 10),
+            (Some(Failure::retry("no answer in time")), true, 10),
+            (Some(Failure::retry("500")), false, 40),
+        ];
+        for (failure, is_slow, most) in troubles {
+            let sent =
+                sizes(
+                    usize::MAX,
+                    |points| if points > 300 { (failure.clone(), is_slow) } else { (None, false) },
+                );
+            assert!(sent.iter().filter(|points| **points > 300).count() <= most, "{sent:?}");
+            assert!(sent[2..].iter().all(|points| *points >= 200), "{sent:?}");
+        }
+    }
+
+    #[test]
+    fn a_failed_message_is_sent_again_with_the_same_points() {
+        let (_, state) = RetryState::new(50, 1000).decide(Err(&Failure::retry("503")), 7, false);
+        assert_eq!(state.limit(), 7);
+        assert_eq!(state.decide(Ok(()), 7, false).1.limit(), 50);
     }
 
     #[test]

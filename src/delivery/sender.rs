@@ -1,8 +1,10 @@
 //! Empties one queue into its sink, with one message in flight.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::quality::FixedState;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -12,13 +14,20 @@ use super::buffer::Oldest;
 use super::retry::{Action, RetryState};
 use super::route::Queue;
 use super::sink_handle::SinkHandle;
-use crate::metrics::Mirrored;
+use crate::metrics::{Mirrored, Warning};
 use crate::net;
-use crate::sink::{Failure, Message};
-use crate::store::{DeadLetter, DeadLetters, Origin};
+use crate::sink::{Failure, Message, RateLimiter, Turn};
+use crate::store::{DeadLetter, DeadLetters, Origin, Position};
 
 /// A queue that has been empty for this long gives its memory back.
 const IDLE_AFTER: Duration = Duration::from_millis(10);
+
+/// An answer is slow if it takes more than this part of the sink's timeout.
+const SLOW_PART: u32 = 4;
+/// Messages with fewer points count as small.
+const SMALL_BATCH: usize = 1000;
+/// How long a queue must stay behind with full messages, before their size is blamed.
+const HELD_BACK_AFTER: Duration = Duration::from_secs(10);
 
 /// How far a stop has come, as a sender sees it. The phase only moves forward.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,7 +67,9 @@ enum Attempt {
 
 /// The step that a sender takes next.
 enum Next {
-    Send(Message, Oldest),
+    Send(Box<Message>, Oldest),
+    /// Points are due, but the sink's rate limit must allow a request first.
+    AwaitTurn(RateLimiter),
     /// Wait for more points, but no longer than this if it is set.
     Wait(Option<Instant>),
     End,
@@ -75,11 +86,20 @@ pub struct Sender {
 
 impl Sender {
     pub async fn run(mut self) {
-        let mut retry = RetryState::new(self.queue.route.settings.queues.batch_size);
+        let queues = self.queue.route.settings.queues;
+        let mut retry = RetryState::new(queues.batch_size, queues.max_batch_size);
         let mut backoff = net::backoff();
-        while let Some((message, oldest)) = self.next_message(retry.limit).await {
+        let mut accepted_parts = None;
+        let mut behind_since = None;
+        while let Some((mut message, oldest)) = self.next_message(retry.limit()).await {
             let points = message.points();
-            let attempt = self.attempt(message, oldest, &mut retry).await;
+            message.notes.get_mut().accepted = accepted_parts.take();
+            let attempt = self.attempt(&mut message, oldest, &mut retry).await;
+            if !matches!(attempt, Attempt::Settled(_)) {
+                accepted_parts = message.notes.get_mut().accepted.take();
+            }
+            drop(message);
+            self.watch_batch_size(&attempt, retry.limit(), &mut behind_since);
             let settled = if let Attempt::Settled(points) = attempt { points } else { 0 };
             self.queue.route.metrics.retried.inc_by((points - settled) as u64);
             self.queue.release(|buffer| buffer.end_send(settled));
@@ -104,11 +124,36 @@ impl Sender {
         self.queue.give_up();
     }
 
+    /// Tells the operator if the queue has long been behind, though the sink takes each of its small, full
+    /// messages.
+    fn watch_batch_size(&self, attempt: &Attempt, limit: usize, behind_since: &mut Option<Instant>) {
+        let points = match attempt {
+            Attempt::Settled(points) if *points < SMALL_BATCH => *points,
+            _ => 0,
+        };
+        let is_behind = points > 0
+            && 2 * points > limit.min(self.sink_handle.current().max_points())
+            && self.queue.buffer.lock().len() >= 2 * points;
+        if !is_behind {
+            *behind_since = None;
+        } else if behind_since.get_or_insert_with(Instant::now).elapsed() > HELD_BACK_AFTER {
+            let route = &self.queue.route;
+            let example = || format!("the trigger {} sends {points} at a time", route.name.trigger);
+            route.metrics.sink_warnings.report(Warning::SmallBatches, points as u64, example);
+        }
+    }
+
     /// Sends a message, and does what the retry policy says short of waiting.
-    async fn attempt(&self, mut message: Message, oldest: Oldest, retry: &mut RetryState) -> Attempt {
+    async fn attempt(&self, message: &mut Message, oldest: Oldest, retry: &mut RetryState) -> Attempt {
         let points = message.points();
-        let result = self.sink_handle.send(&self.queue.route.name.trigger, &mut message).await;
-        let (action, next_state) = retry.decide(result.as_ref().copied(), points);
+        let began = Instant::now();
+        let result = self.sink_handle.send(&self.queue.route.name.trigger, message).await;
+        let notes = message.notes.get_mut();
+        // A turn that the sink has not used must not keep other queues waiting.
+        notes.turn = None;
+        let took = notes.longest_answer.unwrap_or_else(|| began.elapsed());
+        let is_slow = took > self.sink_handle.current().timeout() / SLOW_PART;
+        let (action, next_state) = retry.decide(result.as_ref().copied(), points, is_slow);
         *retry = next_state;
         let Err(failure) = result else {
             self.queue.route.metrics.delivered.inc_by(points as u64);
@@ -120,7 +165,7 @@ impl Sender {
         }
         match action {
             Action::Halve => Attempt::Halved,
-            Action::DeadLetter => match self.dead_letter(&message, &failure).await {
+            Action::DeadLetter => match self.dead_letter(message, &failure).await {
                 Ok(()) => {
                     *retry = retry.settled(points);
                     Attempt::Settled(points)
@@ -135,9 +180,18 @@ impl Sender {
 
     /// Waits for a full batch, or until the oldest point has lingered. `None` ends the sender.
     async fn next_message(&mut self, limit: usize) -> Option<(Message, Oldest)> {
+        let mut turn = None;
         loop {
-            let deadline = match self.look_at_queue(limit) {
-                Next::Send(message, oldest) => return Some((message, oldest)),
+            let deadline = match self.look_at_queue(limit, turn.take()) {
+                Next::Send(message, oldest) => return Some((*message, oldest)),
+                Next::AwaitTurn(limiter) => {
+                    tokio::select! {
+                        given = limiter.turn() => turn = Some(given),
+                        () = self.sink_handle.settings_changed.notified() => {}
+                        changed = self.phase.changed() => changed.ok()?,
+                    }
+                    continue;
+                }
                 Next::Wait(deadline) => deadline,
                 Next::End => return None,
             };
@@ -154,7 +208,7 @@ impl Sender {
     }
 
     /// Decides whether to send, wait or end, and begins the send if one is due.
-    fn look_at_queue(&mut self, limit: usize) -> Next {
+    fn look_at_queue(&mut self, limit: usize, turn: Option<Turn>) -> Next {
         let phase = *self.phase.borrow_and_update();
         if phase == Phase::Closing || self.halt.halted.is_cancelled() {
             return Next::End;
@@ -167,10 +221,21 @@ impl Sender {
         if !buffer.has_full_batch() && phase == Phase::Running && due > Instant::now() {
             return Next::Wait(Some(due));
         }
-        match buffer.begin_send(limit, self.sink_handle.max_message_len()) {
-            Some(message) => Next::Send(message, oldest),
-            None => Next::End,
+        let sink = self.sink_handle.current();
+        if let (None, Some(limiter)) = (&turn, sink.rate_limiter()) {
+            return Next::AwaitTurn(limiter);
         }
+        let Some(mut message) = buffer.begin_send(limit.min(sink.max_points()), sink.max_message_len())
+        else {
+            return Next::End;
+        };
+        // All of these are in the journal, so a message that is the same after a restart has the same origin.
+        let Position { frame, batch, cell } = oldest.position;
+        let name = &self.queue.route.name;
+        message.origin =
+            FixedState::default().hash_one((&name.trigger, &name.sink, frame, batch, cell, oldest.received));
+        message.notes.get_mut().turn = turn;
+        Next::Send(message.into(), oldest)
     }
 
     /// Stores a refused point. The error says why the point must be held instead.

@@ -15,7 +15,7 @@ use super::memory::SinkMemory;
 use super::route::Queue;
 use crate::config::GRACE;
 use crate::matching::PathSet;
-use crate::metrics::{Health, SinkMetrics};
+use crate::metrics::{Health, SinkMetrics, Warning};
 use crate::sink::{Encoder, Failure, Message, Sink};
 use crate::throttle::Throttle;
 
@@ -78,8 +78,9 @@ impl SinkHandle {
         }
     }
 
-    pub fn max_message_len(&self) -> usize {
-        self.sink.read().0.max_message_len()
+    /// Returns the sink as it is configured now, to ask for its limits.
+    pub fn current(&self) -> Arc<dyn Sink> {
+        self.sink.read().0.clone()
     }
 
     pub fn encoder(&self) -> Encoder {
@@ -106,11 +107,18 @@ impl SinkHandle {
             changed.await;
             tokio::time::sleep(GRACE).await;
         };
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             outcome = sink.send(message) => outcome,
             () = is_outdated => Err(Failure::retry("the sink's settings have changed")),
+        };
+        // A lone point counts even if it failed, since the missing value may be why.
+        if (outcome.is_ok() || message.points() == 1)
+            && let Some((count, example)) = message.notes.get_mut().missing.take()
+        {
+            self.metrics.warnings.report(Warning::MissingPlaceholder, count, || example);
         }
+        outcome
     }
 
     /// Records that the sink has accepted a queue's message.

@@ -27,6 +27,7 @@ pub struct RouteMetrics {
 pub struct SinkMetrics {
     pub health: Mirrored<Health>,
     pub latency: Histogram,
+    pub warnings: Warnings,
     pub last_error: LastError,
 }
 
@@ -59,6 +60,7 @@ impl Metrics {
         SinkMetrics {
             health: sink.mirrored("sink_up", "0 while the last send has failed."),
             last_error: sink.last_error(),
+            warnings: self.warnings("sink", name),
             latency: sink.register(latency, |opts| {
                 Histogram::with_opts(HistogramOpts::from(opts).buckets(LATENCY_BUCKETS.into()))
             }),

@@ -68,6 +68,8 @@ pub enum Warning {
     DeadLettersFull,
     // Warnings of a sink.
     SameTimestamp,
+    MissingPlaceholder,
+    SmallBatches,
 }
 
 /// The texts that explain a [`Warning`] to the operator.
@@ -307,6 +309,16 @@ impl Warning {
                 "same_timestamp",
                 "two rows get one timestamp in the sink's coarser unit, so the later overwrites the earlier",
                 "set the sink's `precision`, and the database's, to the source's unit",
+            ),
+            Self::MissingPlaceholder => (
+                "missing_placeholder",
+                "a point or an alert has no value for a placeholder of the sink, which gives null or empty text",
+                "check the placeholder's name, and the trigger's `path` or its alert's labels and annotations",
+            ),
+            Self::SmallBatches => (
+                "small_batches",
+                "small batches hold the sink back: its messages are full, and points keep waiting",
+                "set or raise the trigger's `max_batch_size`; a sink with a `body` also needs an `envelope`",
             ),
         };
         Explanation { reason, message, advice }

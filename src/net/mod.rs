@@ -5,6 +5,7 @@ pub mod cql;
 pub mod iotdb;
 pub mod kafka;
 mod mqtt;
+mod mqtt5;
 mod mqtt_connection;
 mod secret_url;
 mod subscription;
@@ -16,8 +17,12 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 pub use address::{Address, is_loopback};
-pub use mqtt::{Broker, Dialer, MAX_PACKET_LEN, MqttError, Qos, filter_matches, unshared_filter};
+pub use mqtt::{
+    Broker, Dialer, MAX_PACKET_LEN, MqttError, MqttVersion, Qos, check_session, filter_matches,
+    unshared_filter,
+};
 pub use mqtt_connection::{Connection, Received};
+pub use mqtt5::{BrokerTerms, Reason};
 pub use secret_url::SecretUrl;
 pub use subscription::{Database, Subscription};
 pub use tls::{InlineTls, ServerTls, TlsSettings, TlsVersion, switch as tls_switch};

@@ -2,17 +2,19 @@
 
 use std::fmt;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use rumqttc::{Connect, ConnectReturnCode, Login, Packet, QoS};
+use rumqttc::{Connect, Login, Packet, QoS};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Connection, SecretUrl, TlsSettings, root_cause};
-use crate::setting::{Invalid, Secret};
+use super::mqtt_connection::Socket;
+use super::{Connection, Reason, SecretUrl, TlsSettings, root_cause};
+use crate::setting::{Invalid, Period, Secret};
 
 /// The longest packet, which is the protocol's own limit. A lower one would drop the connection at each
 /// redelivery.
@@ -49,22 +51,52 @@ impl From<Qos> for QoS {
     }
 }
 
-/// Why a connection failed: the broker refused it, or it broke.
+/// The values of the key `protocol_version`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[schemars(extend("type" = ["string", "integer"], "enum" = ["auto", "3.1.1", "5", 5]))]
+pub enum MqttVersion {
+    /// MQTT 5 where the broker has it, and else 3.1.1.
+    #[serde(rename = "auto")]
+    Auto,
+    #[serde(rename = "3.1.1")]
+    V3,
+    #[serde(rename = "5", alias = "5.0")]
+    V5,
+}
+
+/// Checks the keys `client_id` and `keep_alive`.
+pub fn check_session(client_id: Option<&str>, keep_alive: Period) -> Result<(), Invalid> {
+    if client_id.is_some_and(|id| !(1..=u16::MAX.into()).contains(&id.len())) {
+        return Err(Invalid::new("client_id", format!("has from 1 to {} bytes", u16::MAX)));
+    }
+    if !(1..=u16::MAX.into()).contains(&keep_alive.0.as_secs()) {
+        return Err(Invalid::new("keep_alive", "must be from 1s to 18h"));
+    }
+    Ok(())
+}
+
+/// Why a connection failed: the broker refused it, the broker ended it with a reason, or it broke.
 #[derive(Debug, thiserror::Error)]
 pub enum MqttError {
-    #[error("the broker refused the connection ({0:?}); {advice}", advice = advice_for(*.0))]
-    Refused(ConnectReturnCode),
+    #[error("the broker refused the connection ({0}); {advice}", advice = advice_for(*.0))]
+    Refused(Reason),
+    #[error("the broker ended the connection ({0})")]
+    Disconnected(Reason),
     #[error("{0}")]
     Broken(String),
 }
 
-fn advice_for(refusal: ConnectReturnCode) -> &'static str {
+impl MqttError {
+    pub fn closed() -> Self {
+        Self::Broken("the broker closed the connection".into())
+    }
+}
+
+fn advice_for(refusal: Reason) -> &'static str {
     match refusal {
-        // Mosquitto answers so if the keep-alive is above its max_keepalive.
-        ConnectReturnCode::BadClientId => {
-            "it does not take our client id, or our keep-alive is above its maximum"
-        }
-        ConnectReturnCode::RefusedProtocolVersion => "it does not speak MQTT 3.1.1",
+        // Mosquitto answers so to 3.1.1 if the keep-alive is above its max_keepalive.
+        Reason::CLIENT_ID_INVALID => "it does not take our client id, or our keep-alive is above its maximum",
+        Reason::UNSUPPORTED_VERSION => "set `protocol_version` to one that it speaks",
         _ => "check username and password",
     }
 }
@@ -109,6 +141,8 @@ pub struct Broker {
     port: u16,
     login: Option<(String, Secret)>,
     tls: Option<TlsSettings>,
+    /// The protocol that is offered by ALPN.
+    alpn: Option<String>,
 }
 
 impl Broker {
@@ -132,7 +166,21 @@ impl Broker {
             port: url.port().unwrap_or(if encrypted { 8883 } else { 1883 }),
             login: (!username.is_empty()).then(|| (username, password.unwrap_or_default())),
             tls: encrypted.then(|| tls.clone()),
+            alpn: None,
         })
+    }
+
+    /// Sets the protocol that is offered by ALPN, as brokers that share port 443 with HTTPS need.
+    pub fn with_alpn(self, protocol: Option<&str>) -> Result<Self, Invalid> {
+        match protocol {
+            Some(_) if self.tls.is_none() => {
+                Err(Invalid::new("alpn", "has no effect unless the URL starts with mqtts://"))
+            }
+            Some(name) if !(1..=255).contains(&name.len()) => {
+                Err(Invalid::new("alpn", "has from 1 to 255 bytes"))
+            }
+            _ => Ok(Self { alpn: protocol.map(String::from), ..self }),
+        }
     }
 
     /// Whether the URL's scheme asks for TLS. Fails for a scheme that is not MQTT's.
@@ -145,8 +193,10 @@ impl Broker {
     }
 
     /// Loads the certificates, and connects to nothing.
-    pub fn dialer(&self) -> Result<Dialer, Invalid> {
-        Ok(Dialer { tls: self.tls.as_ref().map(TlsSettings::connector).transpose()?, broker: self.clone() })
+    pub fn dialer(&self, version: MqttVersion) -> Result<Dialer, Invalid> {
+        let tls =
+            self.tls.as_ref().map(|tls| tls.connector_for(self.alpn.as_deref().as_slice())).transpose()?;
+        Ok(Dialer { tls, broker: self.clone(), version, has_spoken_v5: false.into() })
     }
 
     fn exposed_login(&self) -> Option<(&str, &str)> {
@@ -163,7 +213,10 @@ impl fmt::Display for Broker {
 /// Makes connections to a broker whose certificates have been loaded.
 pub struct Dialer {
     pub broker: Broker,
+    pub version: MqttVersion,
     tls: Option<native_tls::TlsConnector>,
+    /// Whether the broker has ever answered in MQTT 5. Its silence then means trouble, and not an older version.
+    has_spoken_v5: AtomicBool,
 }
 
 impl Dialer {
@@ -181,40 +234,45 @@ impl Dialer {
             login: self.broker.exposed_login().map(|(username, password)| Login::new(username, password)),
             ..Connect::new(client_id)
         };
-        let cause = match timeout(CONNECT_TIMEOUT, self.handshake(request)).await {
-            Ok(Err(MqttError::Broken(cause))) => cause,
-            Ok(connected_or_refused) => return connected_or_refused,
-            Err(_) => "no answer in time".into(),
+        let cause = match self.negotiate(request).await {
+            Err(MqttError::Broken(cause)) => cause,
+            Err(MqttError::Refused(reason)) if reason.may_pass() => format!("the broker says: {reason}"),
+            connected_or_refused => return connected_or_refused,
         };
         Err(MqttError::Broken(format!("cannot connect to {}: {cause}", self.broker)))
     }
 
-    /// Opens the socket, sends the CONNECT and reads the CONNACK.
-    async fn handshake(&self, request: Connect) -> Result<Connection, MqttError> {
+    /// Logs in with the wanted version. A broker without MQTT 5 should refuse that version, but some just hang up.
+    async fn negotiate(&self, request: Connect) -> Result<Connection, MqttError> {
+        let mut connection = Connection::new(in_time(self.open()).await?, self.version != MqttVersion::V3);
+        let outcome = in_time(connection.log_in(request.clone())).await;
+        let lacks_v5 = match &outcome {
+            Err(MqttError::Refused(Reason::UNSUPPORTED_VERSION)) => true,
+            Err(MqttError::Broken(_)) => !self.has_spoken_v5.load(Relaxed),
+            _ => {
+                self.has_spoken_v5.store(connection.is_v5, Relaxed);
+                false
+            }
+        };
+        if !lacks_v5 || self.version != MqttVersion::Auto {
+            return outcome.map(|()| connection);
+        }
+        drop(connection);
+        let mut connection = Connection::new(in_time(self.open()).await?, false);
+        in_time(connection.log_in(request)).await?;
+        Ok(connection)
+    }
+
+    /// Opens the socket, with TLS if the broker has it.
+    async fn open(&self) -> Result<Box<dyn Socket>, MqttError> {
         // A URL has an IPv6 address in brackets, and a certificate has it without.
         let host = self.broker.host.trim_matches(['[', ']']);
         let socket = TcpStream::connect((host, self.broker.port)).await?;
         socket.set_nodelay(true)?;
-        let mut connection = match self.tls.clone().map(tokio_native_tls::TlsConnector::from) {
-            Some(tls) => {
-                let socket =
-                    tls.connect(host, socket).await.map_err(|cause| MqttError::Broken(cause.to_string()))?;
-                Connection::new(Box::new(socket))
-            }
-            None => Connection::new(Box::new(socket)),
+        let Some(tls) = self.tls.clone().map(tokio_native_tls::TlsConnector::from) else {
+            return Ok(Box::new(socket));
         };
-        connection.send([Packet::Connect(request)]).await?;
-        let Packet::ConnAck(reply) = connection.read().await? else {
-            return Err(MqttError::Broken("the first packet is no CONNACK".into()));
-        };
-        connection.session_present = reply.session_present;
-        match reply.code {
-            ConnectReturnCode::Success => Ok(connection),
-            ConnectReturnCode::ServiceUnavailable => {
-                Err(MqttError::Broken("the broker says that it is unavailable".into()))
-            }
-            code => Err(MqttError::Refused(code)),
-        }
+        Ok(Box::new(tls.connect(host, socket).await.map_err(|cause| MqttError::Broken(cause.to_string()))?))
     }
 
     /// Connects and leaves again, under an id that no session has.
@@ -227,6 +285,11 @@ impl Dialer {
         let mut connection = self.connect(client_id, false, Duration::from_secs(10)).await?;
         connection.send([Packet::Disconnect]).await
     }
+}
+
+/// Gives one step of connecting its time.
+async fn in_time<T>(step: impl Future<Output = Result<T, MqttError>>) -> Result<T, MqttError> {
+    timeout(CONNECT_TIMEOUT, step).await.map_err(|_| MqttError::Broken("no answer in time".into()))?
 }
 
 #[test]

@@ -134,7 +134,13 @@ impl TlsSettings {
     }
 
     pub fn connector(&self) -> Result<TlsConnector, Invalid> {
+        self.connector_for(&[])
+    }
+
+    /// Makes a connector that offers these protocols by ALPN.
+    pub fn connector_for(&self, protocols: &[&str]) -> Result<TlsConnector, Invalid> {
         let mut builder = TlsConnector::builder();
+        builder.request_alpns(protocols);
         if let Some(version) = self.min_version {
             builder.min_protocol_version(Some(match version {
                 TlsVersion::V1_2 => Protocol::Tlsv12,

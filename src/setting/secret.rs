@@ -76,23 +76,32 @@ pub fn shown<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
     }
 }
 
-/// The attributes of one script that must not show in what it logs or throws.
-#[derive(Clone, Default)]
-pub struct Secrets(Vec<(String, String)>);
+/// Texts that must not show in what a script logs or a receiver answers, each with the form that may.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Secrets(Vec<(Secret, String)>);
 
 impl Secrets {
     /// Picks the secrets among pairs of names and values.
     pub fn among<'a>(attributes: impl Iterator<Item = (&'a String, &'a String)>) -> Self {
-        let pairs = attributes.map(|(name, value)| (value.clone(), shown(name, value).into_owned()));
-        let mut pairs =
-            Vec::from_iter(pairs.filter(|(value, shown)| value != shown && value.len() >= MIN_MASKED_LEN));
-        pairs.sort_by_key(|(value, _)| std::cmp::Reverse(value.len()));
-        Self(pairs)
+        let mut secrets = Self::default();
+        secrets.add_pairs(attributes.map(|(name, value)| (value.clone(), shown(name, value).into_owned())));
+        secrets
+    }
+
+    /// Adds texts that are masked whole.
+    pub fn add(&mut self, texts: impl IntoIterator<Item = impl Into<String>>) {
+        self.add_pairs(texts.into_iter().map(|text| (text.into(), MASK.into())));
+    }
+
+    fn add_pairs(&mut self, pairs: impl Iterator<Item = (String, String)>) {
+        let masked = pairs.filter(|(value, shown)| value != shown && value.len() >= MIN_MASKED_LEN);
+        self.0.extend(masked.map(|(value, shown)| (value.into(), shown)));
+        self.0.sort_by_key(|(value, _)| std::cmp::Reverse(value.expose().len()));
     }
 
     /// Replaces each secret in the text with its shown form, the longest first.
     pub fn mask(&self, text: &str) -> String {
-        self.0.iter().fold(text.into(), |text, (secret, shown)| text.replace(secret, shown))
+        self.0.iter().fold(text.into(), |text, (secret, shown)| text.replace(secret.expose(), shown))
     }
 }
 

@@ -11,7 +11,7 @@ use super::{FilePath, Invalid, suggest};
 pub type Table = config::Map<String, Value>;
 
 /// The keys that can hold secrets. Each can also be read from a file, under its name with `_file` appended.
-pub const SECRETS: [&str; 11] = [
+pub const SECRETS: [&str; 13] = [
     "password",
     "password_hash",
     "token",
@@ -23,6 +23,8 @@ pub const SECRETS: [&str; 11] = [
     "headers",
     "properties",
     "schema_registry",
+    "signing_secret",
+    "client_secret",
 ];
 const MAX_NAME_LEN: usize = 256;
 
@@ -145,6 +147,9 @@ fn with_secret_files(mut table: Table) -> Result<Table, Invalid> {
         let Some(files) = table.shift_remove(&file_key) else { continue };
         let slot = table.entry(secret.into()).or_default();
         fill_from_files(slot, files).map_err(|problem| Invalid::new(&file_key, problem))?;
+    }
+    if let Some(Value { kind: ValueKind::Table(login), .. }) = table.get_mut("oauth2") {
+        *login = with_secret_files(std::mem::take(login)).map_err(|invalid| invalid.under("oauth2"))?;
     }
     Ok(table)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::Message;
+use super::{Message, RateLimiter};
 use crate::metrics::Metrics;
 use crate::store::Store;
 
@@ -41,6 +41,22 @@ pub trait Sink: Any + Send + Sync {
     /// The longest JSON message that the receiver takes, in bytes.
     fn max_message_len(&self) -> usize {
         usize::MAX
+    }
+
+    /// The most points that a message should have.
+    fn max_points(&self) -> usize {
+        usize::MAX
+    }
+
+    /// The limit on the sink's requests. A sender waits for its turn before it makes a message, so that the
+    /// message has the points that came meanwhile.
+    fn rate_limiter(&self) -> Option<RateLimiter> {
+        None
+    }
+
+    /// How long the sink waits for an answer. Batches stop growing well before answers take so long.
+    fn timeout(&self) -> Duration {
+        Duration::from_secs(30)
     }
 
     /// Spells a refused message as a dead letter, which [`Message::from_dead_letter`] must be able to read.

@@ -74,7 +74,10 @@ impl Message {
                 series.push(series_of(object)?);
             }
         }
-        Some(Self::new(encoder, BytesMut::new(), &bytes, lens, series))
+        let mut message = Self::new(encoder, BytesMut::new(), &bytes, lens, series);
+        // A receiver that has seen the letter's first send must not take this one for a repeat.
+        message.origin = fastrand::u64(..);
+        Some(message)
     }
 }
 

@@ -4,21 +4,25 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
 
 use super::dead_letter::put_layout;
-use super::{Encoder, TypedPoint};
+use super::{Encoder, SendNotes, TypedPoint};
 use crate::codec::{Format, Template};
 use crate::matching::PathSet;
 use crate::model::{Alert, Batches, Point, PointWriter, Reader};
 
 /// The encoded points of one send.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Message {
     pub encoder: Encoder,
     /// The trigger's `batch_bytes`, for a sink that spells typed points at greater length than a queue does.
     pub max_len: usize,
     /// The trigger's path, for a sink that applies deletes. `None` if the trigger is gone.
     pub trigger_path: Option<Arc<PathSet>>,
+    /// Tells this message from others with the same content. It stays the same for a retry.
+    pub origin: u64,
+    pub notes: Mutex<SendNotes>,
     /// The encoded points between brackets, with commas between them. For JSON that is the array to send.
     bytes: Bytes,
     /// Each point's length, with the comma or bracket after it.
@@ -59,7 +63,16 @@ impl Message {
         for part in [b"[", unseparated, b"]"] {
             buffer.extend_from_slice(part);
         }
-        Self { encoder, max_len: usize::MAX, trigger_path: None, bytes: buffer.freeze(), lens, series }
+        Self {
+            encoder,
+            max_len: usize::MAX,
+            trigger_path: None,
+            origin: 0,
+            notes: Mutex::default(),
+            bytes: buffer.freeze(),
+            lens,
+            series,
+        }
     }
 
     /// The number of points.
@@ -73,7 +86,7 @@ impl Message {
     }
 
     /// Iterates over each point's bytes, without the comma.
-    fn encoded_points(&self) -> impl Iterator<Item = &[u8]> {
+    pub(super) fn encoded_points(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = self.bytes.get(1..).unwrap_or_default();
         self.lens.iter().filter_map(move |len| {
             let (_comma, point) = rest.split_off(..*len as usize)?.split_last()?;

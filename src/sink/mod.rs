@@ -16,13 +16,18 @@ mod contract;
 mod dead_letter;
 mod encoder;
 mod message;
+mod notes;
+mod rate_limit;
 mod set;
 mod settings;
+pub mod shape;
 mod typed_point;
 
 pub use contract::{Failure, Sink};
 pub use encoder::Encoder;
 pub use message::{Message, SeriesRun};
+pub use notes::{PartId, SendNotes};
+pub use rate_limit::{Rate, RateLimiter, Turn};
 pub use set::{PoolSizes, SinkContext, Sinks};
 pub use settings::{MessageFormat, SinkConfig, SinkSettings, SinkType};
 

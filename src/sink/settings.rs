@@ -8,6 +8,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::shape::Shape;
 use super::{Encoder, Sink, SinkContext, TYPES, http};
 use crate::codec::Format;
 use crate::matching::Pattern;
@@ -103,6 +104,16 @@ pub trait SinkConfig: Comparable + Debug + Send + Sync {
     /// The servers that the sink reaches through the shared HTTP pool, each of which gets a quota there.
     fn http_servers(&self) -> &[http::Settings] {
         &[]
+    }
+
+    /// The sink's `body` and `envelope`, if its type has them.
+    fn shape(&self) -> Option<&Shape> {
+        None
+    }
+
+    /// The names in the placeholders that the sink fills from a point or an alert.
+    fn placeholders(&self) -> Vec<&str> {
+        self.shape().into_iter().flat_map(Shape::placeholders).collect()
     }
 
     /// The kind of database that the sink writes to. The sink's points come back through a source that reads

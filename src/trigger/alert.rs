@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::Texts;
-use super::placeholders::{self, node_number};
+use crate::codec::placeholders::{self, node_number};
 use crate::expression::Attribute;
 use crate::model::{Alert, Micros, Precision, Value, path};
 use crate::setting::{self, Invalid, Period, suggest};

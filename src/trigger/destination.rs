@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::placeholders::{self, Piece, node_number};
+use crate::codec::placeholders::{self, Piece, node_number};
 use crate::matching::Pattern;
 use crate::model::path;
 use crate::setting::suggest;

@@ -13,7 +13,6 @@ mod destination;
 mod feedback;
 mod order;
 mod output;
-mod placeholders;
 mod process;
 mod query;
 mod rules;
@@ -42,7 +41,7 @@ pub use feedback::{Channel, Feedback};
 pub use output::Output;
 pub use process::{SCRIPT_PROCESS_COMMAND, ScriptProcess, StreamScript, serve_scripts};
 pub use query::{PointQuery, RowQuery};
-pub use simulation::{Simulated, Simulation, simulated_point};
+pub use simulation::{OBJECT, Simulated, Simulation, simulated_point};
 pub use stage::Stage;
 pub use window::WindowSettings;
 

@@ -1,14 +1,21 @@
 //! Runs stages on a simulated clock, with no journal and no sinks.
 
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
 use serde_json::{Map, Value as Json};
 
 use super::{Arrival, Output, Stage, StageContext, StageDefinition};
+use crate::codec::{Format, Style, Template};
 use crate::journal::{FrameKind, Tick};
 use crate::model::{Batches, Kind, Micros, Point, Precision, Value, Watermark};
 
 /// One output of a simulation: a point or an alert with its `trigger` and `sink`, or a point with its
 /// `trigger` and `dead_letter`.
 pub type Simulated = Map<String, Json>;
+
+/// The key of an output that holds the text of its JSON object, as the sink's queue would have it.
+pub const OBJECT: &str = "object";
 
 /// A set of stages, with a clock that moves only in [`Self::wait`].
 pub struct Simulation {
@@ -23,6 +30,8 @@ pub struct Simulation {
 #[derive(Default)]
 pub(super) struct Collector {
     pub outputs: Vec<Simulated>,
+    /// The sinks whose outputs also get the key [`OBJECT`], each with its format.
+    rendered: BTreeMap<String, Format>,
     /// The batches that have passed a source's BEFORE triggers.
     passed: Vec<(Precision, Batches)>,
 }
@@ -33,13 +42,15 @@ impl Simulation {
         sources: Vec<String>,
         context: &StageContext,
         start: Arrival,
+        rendered: BTreeMap<String, Format>,
     ) -> Result<Self, String> {
         let stages = definitions
             .into_iter()
             .map(|definition| Stage::new(definition, context))
             .collect::<Result<_, _>>()?;
         let watermark = Watermark { since: start.clock, until: start.clock };
-        let mut simulation = Self { stages, sources, watermark, collector: Collector::default() };
+        let mut simulation =
+            Self { stages, sources, watermark, collector: Collector { rendered, ..Collector::default() } };
         simulation.each(|_| true, |stage, output| stage.start(start, output));
         Ok(simulation)
     }
@@ -139,6 +150,8 @@ impl Output for Collector {
             self.passed.push((precision, batches.clone()));
             return;
         };
+        let objects_for = |sink| self.rendered.get(sink).map(|format| objects(*format, precision, batches));
+        let mut objects = Vec::from_iter(sinks.iter().map(objects_for));
         for (point, kind) in batches.iter().flat_map(|batch| batch.each_change()) {
             let mut fields = if *alerts {
                 serde_json::from_str(&point.value.text()).unwrap_or_default()
@@ -148,7 +161,15 @@ impl Output for Collector {
             if kind != Kind::Value {
                 fields.insert("op".into(), kind.op().into());
             }
-            self.outputs.extend(sinks.iter().map(|sink| labelled(fields.clone(), trigger, ("sink", sink))));
+            for (sink, objects) in sinks.iter().zip(&mut objects) {
+                let mut output = labelled(fields.clone(), trigger, ("sink", sink));
+                if let Some((format, objects)) = objects
+                    && format.shows(kind)
+                {
+                    output.extend(objects.next().map(|object| (OBJECT.into(), object.into())));
+                }
+                self.outputs.push(output);
+            }
         }
     }
 
@@ -157,6 +178,23 @@ impl Output for Collector {
         self.outputs
             .extend(points.map(|point| labelled(simulated_point(&point), trigger, ("dead_letter", &reason))));
     }
+}
+
+/// Renders each change that the format shows. Returns the format too.
+fn objects(format: Format, precision: Precision, batches: &Batches) -> (Format, std::vec::IntoIter<String>) {
+    let mut template = Template::default();
+    template.style = Style { format, precision, rescale: None };
+    let mut text = Vec::new();
+    for batch in batches.iter() {
+        // The callback never stops the rendering.
+        let _ =
+            template.render(&batch, &batch.all_columns(), 0, 0, &mut text, |_, _| ControlFlow::Continue(()));
+    }
+    // No JSON holds a zero byte.
+    (
+        format,
+        Vec::from_iter(String::from_utf8_lossy(&text).split_terminator('\0').map(String::from)).into_iter(),
+    )
 }
 
 /// Returns a point's `series`, `timestamp` and `value` as JSON fields.

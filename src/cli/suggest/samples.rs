@@ -14,7 +14,7 @@ use super::Arguments;
 use crate::cli::BadUsage;
 use crate::codec::stream::OwnedMessage;
 use crate::model::{clock_at, without_bom};
-use crate::net::{Broker, SecretUrl, TlsSettings, filter_matches, unshared_filter};
+use crate::net::{Broker, MqttVersion, SecretUrl, TlsSettings, filter_matches, unshared_filter};
 
 /// Listening ends with this many messages, or this many bytes of them.
 const MAX_MESSAGES: usize = 1000;
@@ -32,7 +32,7 @@ pub(super) async fn listen(arguments: &Arguments) -> anyhow::Result<Vec<OwnedMes
     let url =
         SecretUrl::try_from(broker.clone()).map_err(|problem| BadUsage(format!("--broker: {problem}")))?;
     let tls = TlsSettings::trusting(ca_file.clone().map(Into::into));
-    let dialer = Broker::new(&url, None, None, &tls).and_then(|broker| broker.dialer());
+    let dialer = Broker::new(&url, None, None, &tls).and_then(|broker| broker.dialer(MqttVersion::V3));
     let dialer = dialer.map_err(|invalid| BadUsage(format!("--broker: {}", invalid.problem)))?;
     // No pings are sent, so the keep-alive outlasts the listening.
     let keep_alive = duration.saturating_add(Duration::from_secs(5));

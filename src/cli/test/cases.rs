@@ -14,7 +14,7 @@ use crate::setting::{Period, suggest};
 use crate::trigger::Simulated;
 
 /// The keys allowed in `expect`: those of an output, and `times` for how often it comes.
-const EXPECTED_KEYS: [&str; 13] = [
+const EXPECTED_KEYS: [&str; 14] = [
     "trigger",
     "sink",
     "series",
@@ -26,6 +26,7 @@ const EXPECTED_KEYS: [&str; 13] = [
     "annotations",
     "startsAt",
     "endsAt",
+    "body",
     "dead_letter",
     "times",
 ];
@@ -81,6 +82,13 @@ pub struct CaseStep {
 type Expected = Vec<(Simulated, usize)>;
 
 impl Case {
+    pub fn expects_bodies(&self) -> bool {
+        self.step
+            .iter()
+            .flat_map(|step| step.get_ref().expect.iter().flatten())
+            .any(|table| table.contains_key("body"))
+    }
+
     /// Whether the case says what its triggers put out. Otherwise it tests only its streams.
     pub fn has_expect(&self) -> bool {
         self.step.iter().any(|step| step.get_ref().expect.is_some())
@@ -216,6 +224,15 @@ fn expected(name: &str, tables: &[toml::Table], keys: &[&str]) -> Result<Expecte
             ));
         }
         let mut fields: Simulated = table.iter().map(|(key, given)| (key.clone(), json(given))).collect();
+        if let Some(body) = fields.get_mut("body") {
+            let json: Json = match &*body {
+                Json::String(text) => {
+                    serde_json::from_str(text).map_err(|cause| format!("`body` is not JSON: {cause}"))?
+                }
+                other => other.clone(),
+            };
+            *body = json.to_string().into();
+        }
         let times = fields
             .remove("times")
             .map_or(Some(1), |times| times.as_u64())

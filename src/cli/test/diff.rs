@@ -59,12 +59,29 @@ fn fits(wanted: &Simulated, output: &Simulated) -> bool {
                 wanted.iter().all(|(name, text)| got.get(name) == Some(text))
             }
             (Json::String(wanted), Some(Json::String(got))) if key == "dead_letter" => got.contains(wanted),
-            (Json::Number(wanted), Some(Json::Number(got))) if wanted.is_f64() || got.is_f64() => wanted
-                .as_f64()
-                .zip(got.as_f64())
-                .is_some_and(|(wanted, got)| (wanted - got).abs() <= TOLERANCE * wanted.abs()),
-            (wanted, got) => Some(wanted) == got,
+            (Json::String(wanted), Some(Json::String(got))) if key == "body" => {
+                matches!([wanted, got].map(|text| text.parse::<Json>()), [Ok(wanted), Ok(got)] if is_same(&wanted, &got))
+            }
+            (wanted, got) => got.is_some_and(|got| is_same(wanted, got)),
         })
+}
+
+/// Whether two values are equal, with the [`TOLERANCE`] for floats.
+fn is_same(wanted: &Json, got: &Json) -> bool {
+    match (wanted, got) {
+        (Json::Number(wanted), Json::Number(got)) if wanted.is_f64() || got.is_f64() => wanted
+            .as_f64()
+            .zip(got.as_f64())
+            .is_some_and(|(wanted, got)| (wanted - got).abs() <= TOLERANCE * wanted.abs()),
+        (Json::Array(wanted), Json::Array(got)) => {
+            wanted.len() == got.len() && wanted.iter().zip(got).all(|(wanted, got)| is_same(wanted, got))
+        }
+        (Json::Object(wanted), Json::Object(got)) => {
+            wanted.len() == got.len()
+                && wanted.iter().all(|(name, wanted)| got.get(name).is_some_and(|got| is_same(wanted, got)))
+        }
+        _ => wanted == got,
+    }
 }
 
 /// Formats an output as a TOML table that can be pasted into `expect`.
@@ -72,8 +89,10 @@ fn show(fields: &Simulated, times: usize) -> String {
     let mut entries: Vec<_> = fields.iter().filter(|(_, value)| !value.is_null()).collect();
     entries
         .sort_by_key(|(key, _)| KEY_ORDER.iter().position(|known| known == key).unwrap_or(KEY_ORDER.len()));
-    let entry = |(key, value): (&String, &Json)| {
-        format!("{key} = {}", value.as_object().map_or_else(|| value.to_string(), |inner| show(inner, 1)))
+    let entry = |(key, value): (&String, &Json)| match value {
+        Json::Object(inner) => format!("{key} = {}", show(inner, 1)),
+        Json::String(json) if key == "body" && !json.contains('\'') => format!("{key} = '{json}'"),
+        _ => format!("{key} = {value}"),
     };
     let mut entries: Vec<_> = entries.into_iter().map(entry).collect();
     if times != 1 {

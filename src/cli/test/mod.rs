@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::ensure;
+use serde_json::Value as Json;
 
 use super::{BadUsage, ConfigFile, logging};
 use crate::config::{Config, LogSettings, place_of};
@@ -16,7 +17,7 @@ use crate::metrics::TriggerMetrics;
 use crate::model::{Batches, Precision, micros};
 use crate::setting::suggest;
 use crate::sql::{SqlError, Statement, parse_statement};
-use crate::trigger::{Arrival, Simulation, StageContext};
+use crate::trigger::{Arrival, OBJECT, Simulated, Simulation, StageContext};
 use cases::{Case, CaseStep, Cases};
 use messages::{DecodedMessage, Decoders};
 
@@ -66,7 +67,10 @@ fn run(config: &Config, file: &Cases, case: &Case) -> Result<Option<String>, Str
     };
     let stages = config.stages(true).into_values().collect();
     let sources = config.sources.keys().cloned().collect();
-    let mut simulation = Simulation::new(stages, sources, &context, start)?;
+    // Only a case that expects a `body` is shown any.
+    let with_bodies = config.sinks.iter().filter(|(_, sink)| sink.shape().is_some() && case.expects_bodies());
+    let formats = with_bodies.filter_map(|(name, sink)| Some((name.clone(), sink.encoder.json_format()?)));
+    let mut simulation = Simulation::new(stages, sources, &context, start, formats.collect())?;
     let mut decoders = Decoders::new(config);
     for step in &case.step {
         let expected = play(config, step.get_ref(), &mut decoders, &mut simulation)
@@ -88,13 +92,24 @@ fn run(config: &Config, file: &Cases, case: &Case) -> Result<Option<String>, Str
             return Ok(Some(format!("  {}: a script failed outside `fire`, as logged\n", at(step))));
         }
         if let Some(expected) = expected.map_err(|problem| format!("{}: {problem}", at(step)))?
-            && let Some(lines) = diff::diff(&expected, &simulation.take_outputs())
+            && let Some(lines) = diff::diff(&expected, &take_outputs(config, &mut simulation))
         {
             return Ok(Some(format!("  {}: - is expected, + came instead\n{lines}", at(step))));
         }
     }
-    let unexpected = diff::diff(&[], &simulation.take_outputs()).filter(|_| case.has_expect());
+    let unexpected = diff::diff(&[], &take_outputs(config, &mut simulation)).filter(|_| case.has_expect());
     Ok(unexpected.map(|lines| format!("  {}: + came after the last `expect`\n{lines}", at(last))))
+}
+
+/// Takes the outputs so far. Each that was rendered gets the `body` in which its sink would send it alone.
+fn take_outputs(config: &Config, simulation: &mut Simulation) -> Vec<Simulated> {
+    let mut outputs = simulation.take_outputs();
+    for output in &mut outputs {
+        let Some(Json::String(object)) = output.remove(OBJECT) else { continue };
+        let shape = output.get("sink").and_then(|name| config.sinks.get(name.as_str()?)?.shape());
+        output.extend(shape.map(|shape| ("body".into(), shape.shown_alone(&object).into())));
+    }
+    outputs
 }
 
 /// Returns the configuration with the streams and triggers that a case's statements make.

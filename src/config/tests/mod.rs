@@ -43,7 +43,14 @@ fn the_defaults_are_forward_triggers_and_paths_start_at_the_file() {
     let config = parse(BASE).unwrap();
     assert_eq!(config.general.data_dir.as_deref(), Some(Path::new("/etc/state")));
     let linger = Duration::from_millis(5);
-    let expected = QueueSettings { number: 8, size: 2000, batch_size: 50, batch_bytes: 1 << 20, linger };
+    let expected = QueueSettings {
+        number: 8,
+        size: 2000,
+        batch_size: 50,
+        max_batch_size: 50,
+        batch_bytes: 1 << 20,
+        linger,
+    };
     assert_eq!(config.triggers["all"].queues, expected);
     assert!(config.warnings().is_empty());
 }

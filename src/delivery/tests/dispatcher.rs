@@ -52,6 +52,7 @@ fn new_route(
         number: rng.usize(1..5),
         size: rng.usize(1..30),
         batch_size: rng.usize(1..10),
+        max_batch_size: 10,
         batch_bytes: rng.usize(1..1000),
         linger: Duration::ZERO,
     };

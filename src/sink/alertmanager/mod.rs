@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
-use hyper::Method;
+use hyper::{HeaderMap, Method};
 use jiff::Timestamp;
 use prometheus::IntGauge;
 use serde_json::{Value as Json, json};
@@ -251,7 +251,9 @@ impl Sink for AlertmanagerSink {
 
     async fn probe(&self) -> Result<(), String> {
         let probes = self.poster.instances.iter().map(|instance| {
-            instance.probe(Method::GET, instance.route("/api/v2/status"), |status| status.is_success())
+            instance.probe(Method::GET, instance.route("/api/v2/status"), HeaderMap::new(), |status| {
+                status.is_success()
+            })
         });
         try_join_all(probes).await?;
         Ok(())

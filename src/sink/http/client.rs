@@ -23,6 +23,13 @@ const MAX_REPLY_LEN: usize = 64 << 10;
 const LONG_BODY_LEN: usize = 16 << 10;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
+/// A server's answer, with as much of its body as is read.
+pub(super) struct Reply {
+    pub status: StatusCode,
+    pub body: Vec<u8>,
+    retry_after: Option<Duration>,
+}
+
 /// One sink's client for one server.
 pub struct Client {
     settings: Settings,
@@ -60,26 +67,53 @@ impl Client {
 
     /// Posts a body once the pool has room, and returns the body of a 2xx reply.
     pub async fn post(&self, uri: Uri, body: Bytes) -> Result<Vec<u8>, Failure> {
-        let _turn = self.quota.turn().await;
-        let (mut reply, deadline) = self.send(Method::POST, uri, body).await?;
+        let _turn = self.turn().await;
+        let reply = self.exchange(uri, HeaderMap::new(), body).await?;
+        if reply.status.is_success() {
+            return Ok(reply.body);
+        }
+        Err(self.failure(&reply, &String::from_utf8_lossy(&reply.body)))
+    }
+
+    /// Waits until the pool has room for a request. The result must be held until that request ends.
+    pub(super) async fn turn(&self) -> impl Sized {
+        self.quota.turn().await
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.settings.timeout.0
+    }
+
+    /// Returns the configured headers, overridden by those of one request.
+    pub(super) fn headers_with(&self, own: HeaderMap) -> HeaderMap {
+        let mut headers = self.headers.clone();
+        headers.extend(own);
+        headers
+    }
+
+    /// Posts a body, and returns the reply whatever its status.
+    pub(super) async fn exchange(&self, uri: Uri, headers: HeaderMap, body: Bytes) -> Result<Reply, Failure> {
+        let (mut reply, deadline) = self.send(Method::POST, uri, headers, body).await?;
         let mut body = Vec::new();
         while body.len() < MAX_REPLY_LEN
             && let Ok(Some(Ok(frame))) = timeout_at(deadline, reply.frame()).await
         {
             body.extend(frame.into_data().unwrap_or_default());
         }
-        if reply.status().is_success() {
-            return Ok(body);
-        }
-        let cause = self.answered(reply.status());
-        Err(match reply.status().as_u16() {
-            408 | 429 | 500.. => Failure::Retry { cause, after: retry_after(&reply) },
-            400 | 413 | 422 => Failure::refused(cause, &String::from_utf8_lossy(&body)),
+        Ok(Reply { status: reply.status(), body, retry_after: retry_after(&reply) })
+    }
+
+    /// Classifies a reply that is no success. `detail` is its body as an operator may see it.
+    pub(super) fn failure(&self, reply: &Reply, detail: &str) -> Failure {
+        let cause = self.answered(reply.status);
+        match reply.status.as_u16() {
+            408 | 429 | 500.. => Failure::Retry { cause, after: reply.retry_after },
+            400 | 413 | 422 => Failure::refused(cause, detail),
             300..400 => Failure::Hold {
                 cause: format!("{cause}; redirects are not followed, so set `endpoint` to the target"),
             },
             _ => Failure::Hold { cause },
-        })
+        }
     }
 
     /// Sends a request without a body. The error says why the status is not good enough, or there is none.
@@ -87,9 +121,10 @@ impl Client {
         &self,
         method: Method,
         uri: Uri,
+        headers: HeaderMap,
         is_good: fn(StatusCode) -> bool,
     ) -> Result<(), String> {
-        let sent = self.send(method, uri, Bytes::new()).await;
+        let sent = self.send(method, uri, headers, Bytes::new()).await;
         let (reply, _) = sent.map_err(|failure| failure.cause().to_owned())?;
         let status = reply.status();
         if is_good(status) { Ok(()) } else { Err(self.answered(status)) }
@@ -100,6 +135,7 @@ impl Client {
         &self,
         method: Method,
         uri: Uri,
+        headers: HeaderMap,
         body: Bytes,
     ) -> Result<(Response<Body>, Instant), Failure> {
         let len = body.len();
@@ -107,7 +143,7 @@ impl Client {
         let mut request = Request::new(body.into());
         *request.method_mut() = method;
         *request.uri_mut() = uri;
-        *request.headers_mut() = self.headers.clone();
+        *request.headers_mut() = self.headers_with(headers);
         let cause = match timeout_at(deadline, self.quota.transport.send(request)).await {
             Ok(Ok(reply)) => return Ok((reply, deadline)),
             Ok(Err(cause)) if len > LONG_BODY_LEN && is_hang_up(&*cause) => {
@@ -122,7 +158,7 @@ impl Client {
         Err(Failure::retry(format!("{}: {cause}", self.endpoint())))
     }
 
-    fn answered(&self, status: StatusCode) -> String {
+    pub(super) fn answered(&self, status: StatusCode) -> String {
         format!("{} answered {status}", self.endpoint())
     }
 }

@@ -14,12 +14,15 @@ use crate::net::{SecretUrl, TlsSettings};
 use crate::setting::table::{Table, typed};
 use crate::setting::{Count, Invalid, Period, Secret};
 
+/// The shortest part of a URL that is masked in a receiver's answer. Shorter ones are words such as `api`.
+const MIN_URL_SECRET_LEN: usize = 12;
+
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     pub(super) endpoint: SecretUrl,
     #[serde(default)]
-    headers: BTreeMap<String, Secret>,
+    pub(super) headers: BTreeMap<String, Secret>,
     username: Option<String>,
     password: Option<Secret>,
     bearer_token: Option<Secret>,
@@ -81,13 +84,53 @@ impl Settings {
 
     /// Checks that some login is given, as IoTDB needs.
     pub fn require_login(&self) -> Result<(), Invalid> {
-        let has_login = self.username.is_some()
-            || !self.endpoint.expose().username().is_empty()
-            || self.bearer_token.is_some();
-        if has_login || self.headers()?.contains_key(header::AUTHORIZATION) {
+        if self.has_login() {
             return Ok(());
         }
         Err(Invalid::new("username", "is missing; IoTDB's REST service needs a login"))
+    }
+
+    pub(super) fn has_login(&self) -> bool {
+        self.authorization().is_some()
+            || self.headers.keys().any(|name| name.eq_ignore_ascii_case("authorization"))
+    }
+
+    /// Returns the settings for another server, with these timeouts, and with this `tls` unless it has its own.
+    pub(super) fn for_other_server(
+        &self,
+        endpoint: &SecretUrl,
+        tls: Option<&TlsSettings>,
+    ) -> Result<Self, Invalid> {
+        let inherited = (endpoint.expose().scheme() == "https").then_some(&self.tls);
+        let settings = Self {
+            endpoint: endpoint.clone(),
+            headers: BTreeMap::new(),
+            username: None,
+            password: None,
+            bearer_token: None,
+            tls: tls.or(inherited).cloned().unwrap_or_default(),
+            pool_size: Some(Count(1)),
+            ..*self
+        };
+        settings.validate()?;
+        Ok(settings)
+    }
+
+    /// Returns the texts that may be secrets: the login, the headers' words, and the long parts of the URL.
+    pub(super) fn secrets(&self) -> Vec<String> {
+        let url = self.endpoint.expose();
+        let of_url = url[Position::BeforePath..]
+            .split(['/', '?', '&', '='])
+            .filter(|part| part.len() >= MIN_URL_SECRET_LEN);
+        let authorization = self.authorization();
+        let own_headers = self.headers.iter().filter(|(name, _)| {
+            !["content-type", "accept", "user-agent"].iter().any(|plain| name.eq_ignore_ascii_case(plain))
+        });
+        let of_headers = own_headers.map(|(_, value)| value.expose()).chain(authorization.as_deref());
+        let words =
+            of_headers.flat_map(str::split_whitespace).filter(|word| !["Basic", "Bearer"].contains(word));
+        let passwords = self.password.as_ref().map(Secret::expose).into_iter().chain(url.password());
+        of_url.chain(words).chain(passwords).map(String::from).collect()
     }
 
     /// Returns the endpoint without its login.

@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use foldhash::HashMap;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, ClientContext};
 use tokio::sync::{Mutex, RwLock};
 
+use super::shape::{Item, Payloads, Shape};
 use super::{Encoder, Failure, Message, MessageFormat, Sink, SinkConfig, SinkContext, SinkType};
 use crate::codec::Format;
 use crate::model::path;
@@ -30,8 +30,8 @@ const RECORD_OVERHEAD: usize = path::MAX_LEN + 512;
 
 pub const TYPE: SinkType = SinkType {
     name: "kafka",
-    read: |table, _| Ok(Box::new(Settings::read(table)?)),
-    keys: || Keys::of::<Settings>().and(Keys::of::<Cluster>()),
+    read: |table, format| Ok(Box::new(Settings::read(table, format)?)),
+    keys: || Keys::of::<Settings>().and(Keys::of::<Cluster>()).and(Shape::keys()),
     formats: MessageFormat::JSON,
     database: None,
 };
@@ -46,6 +46,10 @@ impl SinkConfig for Settings {
 
     fn choose_encoder(&self, format: MessageFormat) -> Encoder {
         Encoder::JsonWithSeries(format.template())
+    }
+
+    fn shape(&self) -> Option<&Shape> {
+        Some(&self.shape)
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -119,7 +123,11 @@ impl KafkaSink {
         let producer = self.producer().await?;
         let mut deliveries = Vec::new();
         let mut first_error = None;
-        for (key, payload) in records(message) {
+        for (key, payload) in self.records(message) {
+            message.transcribe(|| {
+                let payload = self.settings.shape.secrets.mask(&String::from_utf8_lossy(&payload));
+                format!("A record in {} with the key {key}\n\n{payload}", self.settings.topic)
+            });
             match producer.send_result(FutureRecord::to(&self.settings.topic).key(&*key).payload(&*payload)) {
                 Ok(delivery) => deliveries.push(delivery),
                 Err((error, _)) => first_error = first_error.or(Some(error)),
@@ -138,6 +146,30 @@ impl KafkaSink {
             Some(error) => Err(self.failure(&error)),
             None => Ok(()),
         }
+    }
+
+    /// Returns each record's key and payload. The key is the device, or an alert's labels.
+    fn records<'a>(&self, message: &'a Message) -> Vec<(Cow<'a, str>, Bytes)> {
+        let shape = &self.settings.shape;
+        let has_alerts = message.encoder.json_format() == Some(Format::Alerts);
+        let mut devices = message.objects().map(|object| object.device);
+        if shape.is_fixed()
+            && !has_alerts
+            && let Some(first) = devices.next()
+            && devices.all(|device| device == first)
+        {
+            return vec![(first.into(), message.json())];
+        }
+        let mut payloads = Payloads::new(shape, message);
+        for object in message.objects() {
+            let alert = if has_alerts { object.alert() } else { None };
+            let key = match alert {
+                Some(alert) => Cow::Owned(serde_json::to_string(&alert.labels).unwrap_or_default()),
+                None => Cow::Borrowed(object.device),
+            };
+            payloads.push(key, &Item::new(object.json), self.max_message_len());
+        }
+        payloads.finish()
     }
 
     /// Returns the producer, and makes one if there is none or it has failed for good. A broker that may be
@@ -212,44 +244,6 @@ impl Drop for KafkaSink {
     }
 }
 
-/// Returns each key with a JSON array of its objects, in their order. The key is the device, or an alert's
-/// labels.
-fn records(message: &Message) -> Vec<(Cow<'_, str>, Bytes)> {
-    let has_alerts = message.encoder.json_format() == Some(Format::Alerts);
-    let mut records = Vec::<(Cow<'_, str>, Vec<&[u8]>)>::new();
-    let mut places = HashMap::default();
-    for object in message.objects() {
-        let alert = if has_alerts { object.alert() } else { None };
-        let key = match alert {
-            Some(alert) => Cow::Owned(serde_json::to_string(&alert.labels).unwrap_or_default()),
-            None => Cow::Borrowed(object.device),
-        };
-        // Consecutive points mostly have one device, which saves looking it up.
-        let place = match records.last() {
-            Some((last, _)) if *last == key => records.len() - 1,
-            _ => *places.entry(key.clone()).or_insert(records.len()),
-        };
-        match records.get_mut(place) {
-            Some((_, objects)) => objects.push(object.json),
-            None => records.push((key, vec![object.json])),
-        }
-    }
-    let is_one_record = records.len() == 1;
-    let array = |objects: Vec<&[u8]>| {
-        if is_one_record {
-            return message.json();
-        }
-        let mut array = Vec::with_capacity(objects.iter().map(|object| object.len() + 1).sum::<usize>() + 1);
-        for object in objects {
-            array.push(if array.is_empty() { b'[' } else { b',' });
-            array.extend_from_slice(object);
-        }
-        array.push(b']');
-        array.into()
-    };
-    records.into_iter().map(|(key, objects)| (key, array(objects))).collect()
-}
-
 #[async_trait]
 impl Sink for KafkaSink {
     async fn send(&self, message: &Message) -> Result<(), Failure> {
@@ -260,6 +254,10 @@ impl Sink for KafkaSink {
     async fn probe(&self) -> Result<(), String> {
         self.settings.cluster.probe(std::slice::from_ref(&self.settings.topic)).await?;
         Ok(())
+    }
+
+    fn timeout(&self) -> Duration {
+        self.settings.timeout.0
     }
 
     fn max_message_len(&self) -> usize {

@@ -7,6 +7,8 @@ use serde::Deserialize;
 use crate::net::kafka::{Cluster, check_topic};
 use crate::setting::table::Table;
 use crate::setting::{self, Invalid, Period, Size};
+use crate::sink::MessageFormat;
+use crate::sink::shape::Shape;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -24,19 +26,23 @@ enum Compression {
 pub struct Settings {
     #[serde(skip)]
     pub cluster: Cluster,
+    #[serde(skip)]
+    pub shape: Shape,
     pub topic: String,
     #[serde(default, deserialize_with = "setting::any_case")]
     compression: Compression,
     #[serde(default = "Period::seconds::<30>")]
-    timeout: Period,
+    pub(super) timeout: Period,
     #[serde(default = "Size::bytes::<1_000_000>")]
     pub(super) max_message_size: Size,
 }
 
 impl Settings {
-    pub fn read(table: Table) -> Result<Self, Invalid> {
-        let (cluster, mut settings): (Cluster, Self) = Cluster::read_with(table)?;
-        settings.cluster = cluster;
+    pub fn read(table: Table, format: MessageFormat) -> Result<Self, Invalid> {
+        let settings = Shape::read_with(table, format, |shape, table| {
+            let (cluster, settings) = Cluster::read_with(table)?;
+            Ok(Self { cluster, shape, ..settings })
+        })?;
         settings.client_config()?;
         Ok(settings)
     }

@@ -1,13 +1,17 @@
 //! The `mqtt` sink's settings.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
+use super::pool::PoolKey;
 use super::topic::Topic;
-use crate::net::{Broker, MAX_PACKET_LEN, Qos, SecretUrl, TlsSettings};
+use crate::net::{Broker, MAX_PACKET_LEN, MqttVersion, Qos, SecretUrl, TlsSettings, check_session};
 use crate::setting::table::{Table, typed};
 use crate::setting::{self, Count, Invalid, Period, Secret, Size};
 use crate::sink::MessageFormat;
+use crate::sink::shape::Shape;
 
 /// The default `max_message_size` for the format `iotdb`. IoTDB's default limit for a whole packet is 1 MiB.
 const IOTDB_MESSAGE_SIZE: &str = "1MB";
@@ -24,6 +28,12 @@ pub struct Settings {
     password: Option<Secret>,
     #[serde(default)]
     tls: TlsSettings,
+    alpn: Option<String>,
+    #[serde(default = "newest_version", deserialize_with = "setting::any_case")]
+    protocol_version: MqttVersion,
+    client_id: Option<String>,
+    #[serde(default = "Period::seconds::<60>")]
+    keep_alive: Period,
     pub(super) topic: Topic,
     #[serde(default = "exactly_once", deserialize_with = "setting::any_case")]
     pub(super) qos: Qos,
@@ -42,6 +52,12 @@ pub struct Settings {
     /// Whether the format is `iotdb`.
     #[serde(skip)]
     pub(super) is_for_iotdb: bool,
+    #[serde(skip)]
+    pub(super) shape: Shape,
+}
+
+fn newest_version() -> MqttVersion {
+    MqttVersion::Auto
 }
 
 fn exactly_once() -> Qos {
@@ -67,7 +83,16 @@ impl Settings {
         if is_for_iotdb {
             table.entry("max_message_size".into()).or_insert(IOTDB_MESSAGE_SIZE.into());
         }
-        let settings = Self { is_for_iotdb, ..typed(table)? };
+        let settings = Shape::read_with(table, format, |shape, table| {
+            Ok(Self { is_for_iotdb, shape, ..typed(table)? })
+        })?;
+        check_session(settings.client_id.as_deref(), settings.keep_alive)?;
+        if settings.client_id.is_some() && settings.pool_size.is_some_and(|size| size.0 > 1) {
+            return Err(Invalid::new(
+                "pool_size",
+                "is 1 where there is a `client_id`, since a broker gives an id one connection",
+            ));
+        }
         if format == MessageFormat::Alerts && settings.topic.has_placeholders() {
             return Err(Invalid::new("topic", "has no placeholders where the format is alerts"));
         }
@@ -75,6 +100,15 @@ impl Settings {
         settings.max_message_size.within("max_message_size", 128, MAX_MESSAGE_SIZE)?;
         settings.broker()?;
         Ok(settings)
+    }
+
+    pub(super) fn pool_key(&self) -> Result<PoolKey, Invalid> {
+        Ok(PoolKey {
+            broker: self.broker()?,
+            version: self.protocol_version,
+            client_id: self.client_id.clone(),
+            keep_alive: Duration::from_secs(self.keep_alive.0.as_secs()),
+        })
     }
 
     pub fn broker(&self) -> Result<Broker, Invalid> {
@@ -91,6 +125,7 @@ impl Settings {
             }
             _ => return Err(Invalid::new("", "name the broker either by `url`, or by `host` and `port`")),
         };
-        Broker::new(&url, self.username.as_deref(), self.password.as_ref(), &self.tls)
+        Broker::new(&url, self.username.as_deref(), self.password.as_ref(), &self.tls)?
+            .with_alpn(self.alpn.as_deref())
     }
 }

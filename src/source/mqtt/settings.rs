@@ -11,14 +11,14 @@ use crate::codec::stream::Encoding;
 use crate::codec::stream::sparkplug::NAMESPACE;
 use crate::model::Precision;
 use crate::net::{
-    Broker, Dialer, MAX_PACKET_LEN, Qos, SecretUrl, Subscription, TlsSettings, filter_matches,
-    unshared_filter,
+    Broker, Dialer, MAX_PACKET_LEN, MqttVersion, Qos, SecretUrl, Subscription, TlsSettings, check_session,
+    filter_matches, unshared_filter,
 };
 use crate::setting::table::{Table, typed};
 use crate::setting::{self, Invalid, Period, Secret, Size};
 use crate::source::{DecoderSettings, Source, SourceConfig, StreamDefinition, StreamRequest};
 
-/// The most bytes in an MQTT string, such as a topic or a client id.
+/// The most bytes in an MQTT string, such as a topic.
 const MAX_TEXT_LEN: usize = u16::MAX as usize;
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
@@ -31,6 +31,9 @@ pub struct Settings {
     password: Option<Secret>,
     #[serde(default)]
     tls: TlsSettings,
+    alpn: Option<String>,
+    #[serde(default = "released_version", deserialize_with = "setting::any_case")]
+    protocol_version: MqttVersion,
     #[serde(deserialize_with = "setting::list")]
     pub topics: Vec<String>,
     #[serde(default = "at_least_once", deserialize_with = "setting::any_case")]
@@ -48,6 +51,11 @@ pub struct Settings {
     /// Reads the messages, in place of the usual payloads.
     #[serde(skip)]
     pub stream: Option<Arc<StreamDefinition>>,
+}
+
+/// A source keeps to 3.1.1 unless it is told otherwise, since some brokers keep a session for one version only.
+fn released_version() -> MqttVersion {
+    MqttVersion::V3
 }
 
 fn at_least_once() -> Qos {
@@ -128,12 +136,7 @@ impl Settings {
                 return Err(Invalid::new("topics", format!("{topic:?} is not a topic filter: {rule}")));
             }
         }
-        if self.client_id.as_ref().is_some_and(|id| !(1..=MAX_TEXT_LEN).contains(&id.len())) {
-            return Err(Invalid::new("client_id", format!("has from 1 to {MAX_TEXT_LEN} bytes")));
-        }
-        if !(1..=u16::MAX.into()).contains(&self.keep_alive.0.as_secs()) {
-            return Err(Invalid::new("keep_alive", "must be from 1s to 18h"));
-        }
+        check_session(self.client_id.as_deref(), self.keep_alive)?;
         self.max_message_size.within("max_message_size", 128, MAX_PACKET_LEN as u64 + 1)?;
         self.brokers()?;
         Ok(())
@@ -146,8 +149,9 @@ impl Settings {
         let plain = TlsSettings::default();
         let is_encrypted = |url| Broker::is_encrypted(url).unwrap_or(false);
         let broker = |url| {
-            let tls = if is_encrypted(url) || !urls().any(is_encrypted) { &self.tls } else { &plain };
-            Broker::new(url, self.username.as_deref(), self.password.as_ref(), tls)
+            let takes_tls = is_encrypted(url) || !urls().any(is_encrypted);
+            let (tls, alpn) = if takes_tls { (&self.tls, self.alpn.as_deref()) } else { (&plain, None) };
+            Broker::new(url, self.username.as_deref(), self.password.as_ref(), tls)?.with_alpn(alpn)
         };
         urls().map(broker).collect()
     }
@@ -157,7 +161,7 @@ impl Settings {
     }
 
     pub fn dialers(&self) -> Result<Vec<Dialer>, Invalid> {
-        self.brokers()?.iter().map(Broker::dialer).collect()
+        self.brokers()?.iter().map(|broker| broker.dialer(self.protocol_version)).collect()
     }
 
     pub fn message_decoder(&self) -> DecoderSettings {

@@ -21,7 +21,7 @@ use crate::codec::stream::Message;
 use crate::codec::stream::sparkplug::Command;
 use crate::metrics::Health;
 use crate::model::{PartitionId, clock_at};
-use crate::net::{self, Connection, Dialer, Received};
+use crate::net::{self, Connection, Dialer, MqttVersion, Reason, Received};
 use crate::setting::Invalid;
 use crate::source::{Connected, FirstAttempt, Inbox, Incoming, SourceContext, Unavailable};
 use crate::throttle::Throttle;
@@ -40,6 +40,9 @@ const MAX_STEP_BACK: Duration = Duration::from_secs(60);
 struct Session {
     client_id: String,
     filters: Vec<String>,
+    /// Whether the session was last used with MQTT 5.
+    #[serde(default)]
+    is_v5: bool,
 }
 
 /// A running `mqtt` source.
@@ -69,12 +72,21 @@ impl Subscriber {
             Some(client_id) => client_id.clone(),
             None => format!("afterwrite-{}-{:08x}", context.writer.source, context.instance),
         };
+        let saved_session: Option<Session> =
+            saved.and_then(|(_, checkpoint)| serde_json::from_slice(checkpoint).ok());
+        let mut dialers = settings.dialers()?;
+        // Some brokers, such as AWS IoT Core, do not resume a session of 3.1.1 in MQTT 5.
+        if saved_session.as_ref().is_some_and(|saved| saved.client_id == client_id && !saved.is_v5) {
+            for dialer in dialers.iter_mut().filter(|dialer| dialer.version == MqttVersion::Auto) {
+                dialer.version = MqttVersion::V3;
+            }
+        }
         Ok(Self {
-            dialers: settings.dialers()?.into(),
+            dialers: dialers.into(),
             connected_to: context.connected_to.clone(),
             first_attempt: context.first_attempt.clone(),
-            wanted: Session { client_id, filters: settings.topics.clone() },
-            saved_session: saved.and_then(|(_, checkpoint)| serde_json::from_slice(checkpoint).ok()),
+            wanted: Session { client_id, filters: settings.topics.clone(), is_v5: false },
+            saved_session,
             inbox: Inbox::new(settings.message_decoder(), MAX_STEP_BACK, context),
             settings: settings.clone(),
             refused: false,
@@ -140,7 +152,13 @@ impl Subscriber {
         let Some(mut connection) = stop.run_until_cancelled(connecting).await.transpose()? else {
             return Ok(());
         };
-        if !connection.session_present && self.saved_session.is_some() {
+        self.wanted.is_v5 = connection.is_v5;
+        let keep_alive = connection.terms.keep_alive.unwrap_or(keep_alive);
+        if let Some(expiry) = connection.terms.session_expiry {
+            let expiry = humantime::format_duration(expiry);
+            warn!(%expiry, "the broker keeps our session only so long, so a longer stop loses messages");
+        }
+        if !connection.terms.session_present && self.saved_session.is_some() {
             self.saved_session = None;
             self.inbox.metrics.sessions_lost.inc();
             error!(
@@ -236,7 +254,7 @@ impl Subscriber {
                 Packet::Publish(message) => self.take(message, received.skipped).await?,
                 Packet::PubRel(release) => replies.push(Packet::PubComp(PubComp::new(release.pkid))),
                 Packet::SubAck(reply) => {
-                    self.handle_suback(reply);
+                    self.handle_suback(reply, received.refusal);
                     caught_up_to = Some(SystemTime::now());
                 }
                 Packet::PingResp => caught_up_to = self.open_pings.pop_front(),
@@ -285,14 +303,14 @@ impl Subscriber {
     }
 
     /// Handles a SUBACK: logs each filter's outcome, saves the session, and sets the health.
-    fn handle_suback(&mut self, reply: &SubAck) {
+    fn handle_suback(&mut self, reply: &SubAck, refusal: Option<Reason>) {
         self.awaits_suback = false;
         let was_refused = self.refused;
         self.refused = reply.return_codes.contains(&SubscribeReasonCode::Failure);
         // A refused subscription is tried again with each ping, but reported only once.
         let is_repeated_refusal = was_refused && self.refused;
         if !is_repeated_refusal {
-            self.report_subscriptions(reply);
+            self.report_subscriptions(reply, refusal);
         }
         if self.saved_session.as_ref() != Some(&self.wanted) {
             self.saved_session = Some(self.wanted.clone());
@@ -305,13 +323,14 @@ impl Subscriber {
     }
 
     /// Logs the broker's answer for each filter.
-    fn report_subscriptions(&self, reply: &SubAck) {
+    fn report_subscriptions(&self, reply: &SubAck, refusal: Option<Reason>) {
+        let reason = refusal.map(|reason| format!(" ({reason})")).unwrap_or_default();
         for (filter, code) in self.wanted.filters.iter().zip(&reply.return_codes) {
             match code {
                 SubscribeReasonCode::Failure => {
-                    let problem = format!("the broker refuses the subscription to {filter}");
+                    let problem = format!("the broker refuses the subscription to {filter}{reason}");
                     self.inbox.metrics.source.last_error.set(&problem);
-                    error!(filter, "the broker refuses a subscription; check this user's rights");
+                    error!(filter, "the broker refuses a subscription{reason}; check this user's rights");
                 }
                 SubscribeReasonCode::Success(QoS::AtMostOnce) => {
                     warn!(filter, "subscribed at QoS 0, which can lose messages");

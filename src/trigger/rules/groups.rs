@@ -1,12 +1,12 @@
 //! Checks that a trigger with `group_by` names its results only by what is the same throughout a group.
 
 use super::program::{AlertCause, Program};
+use crate::codec::placeholders::{self, node_number};
 use crate::expression::{CompiledExpression, SeriesPart};
 use crate::matching::Pattern;
 use crate::setting::Invalid;
 use crate::trigger::Definition;
 use crate::trigger::alert::Per;
-use crate::trigger::placeholders::{self, node_number};
 
 /// What the series of a group have in common.
 struct Common<'a> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use crate::codec::placeholders;
 use crate::expression::{CompiledExpression, Compiler, Followed, Level, Needs, SeriesPart, Statistic};
 use crate::matching::{PathSet, Pattern, PatternTrie};
 use crate::model::path;
@@ -13,7 +14,7 @@ use crate::trigger::attributes::Attributes;
 use crate::trigger::buffered::Buffering;
 use crate::trigger::destination::Destination;
 use crate::trigger::window::{Stamp, WindowSettings, Windowing};
-use crate::trigger::{Analysis, Definition, Select, placeholders};
+use crate::trigger::{Analysis, Definition, Select};
 
 /// Starts the state key of a device or series that is watched for silence.
 pub const SILENCE_PREFIX: &str = "?";

@@ -1,10 +1,10 @@
 //! Warns of rules that are valid, but do not do what they seem to say.
 
 use super::program::{AlertCause, AlertRule, Program};
+use crate::codec::placeholders::{self, node_number};
 use crate::matching::{Paths, Pattern};
 use crate::trigger::alert::Per;
 use crate::trigger::destination::Destination;
-use crate::trigger::placeholders::{self, node_number};
 use crate::trigger::{DEFAULT_MAX_AHEAD_SECONDS, Definition, StateLimits};
 
 impl Program {

@@ -98,7 +98,7 @@ impl Rig {
         };
         let (stages, start) =
             (config.stages(true).into_values().collect(), Arrival { clock: START, ..Arrival::default() });
-        let simulation = Simulation::new(stages, vec!["in".into()], &context, start).unwrap();
+        let simulation = Simulation::new(stages, vec!["in".into()], &context, start, [].into()).unwrap();
         Self { simulation, metrics, precision: Precision::Ms }
     }
 

@@ -41,7 +41,7 @@ const KEYS: [(&str, &str); 26] = [
     ("decompression", "decompression"),
     ("insecureSkipVerify", "unsupported"),
     ("connectionSelector", "unsupported"),
-    ("protocolVersion", ""),
+    ("protocolVersion", "protocol_version"),
     ("enableClientSession", ""),
     ("bufferLength", ""),
     ("useInt64ForWholeNumber", ""),
@@ -51,7 +51,7 @@ const KEYS: [(&str, &str); 26] = [
 ];
 
 /// The meanings that a stream's `EXTRA` may set. The others would let a statement send the file's login elsewhere.
-const MEANINGS_OF_EXTRA: [&str; 5] = ["qos", "share", "decompression", "unsupported", ""];
+const MEANINGS_OF_EXTRA: [&str; 6] = ["protocol_version", "qos", "share", "decompression", "unsupported", ""];
 
 /// A key with its values. Scalars stay as they were written, so that the password `007` is not 7.
 struct Entry {
@@ -215,6 +215,11 @@ fn convert<'a>(
             (_, [_, _, ..]) => return Err(fault("expected one value")),
             ("unsupported", _) if truth != Some(false) => return Err(fault("is not supported")),
             ("" | "unsupported", _) => {}
+            ("protocol_version", _) => {
+                // With `auto`, a session that was made with 3.1.1 is kept.
+                let version = if text.is_some_and(|text| text.starts_with('5')) { "auto" } else { "3.1.1" };
+                keys.insert("protocol_version".into(), version.into());
+            }
             ("ca_text", _) => inline.authorities = pem()?,
             ("cert_text", _) => inline.certificate = pem()?,
             ("key_text", _) => inline.key = pem()?,

@@ -33,6 +33,13 @@ fn placeholder(text: &str) -> Option<(&str, &str)> {
     Some((name, after.trim_start().strip_prefix("}}")?))
 }
 
+/// Whether literal text has what was probably meant as a placeholder, such as `{{device}}` or `{{.a.b}}`.
+/// Capitals are left alone, since Adaptive Cards have functions such as `{{DATE(…)}}`.
+pub fn has_misspelt(text: &str) -> bool {
+    let starts_a_name = |c: char| c.is_lowercase() || c == '.' || c == '$';
+    text.split("{{").skip(1).any(|rest| rest.trim_start().starts_with(starts_a_name))
+}
+
 /// Returns the names in a template's placeholders.
 pub fn names(text: &str) -> impl Iterator<Item = &str> {
     pieces(text).filter_map(|piece| if let Piece::Name(name) = piece { Some(name) } else { None })
