@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -19,22 +19,32 @@ pub struct Counter {
 #[derive(Default)]
 struct Tally {
     points: AtomicUsize,
+    /// The bytes of all bodies, as they were sent.
+    bytes: AtomicUsize,
     last_arrival: Mutex<Option<Instant>>,
     sample: Mutex<Vec<Vec<u8>>>,
 }
 
 impl Counter {
     pub fn start() -> Self {
+        Self::at_distance(Duration::ZERO)
+    }
+
+    /// Makes a receiver for which each exchange takes so long.
+    pub fn at_distance(round_trip: Duration) -> Self {
         let (tally, receiver) = (Arc::new(Tally::default()), Receiver::unrecorded());
         let shared = tally.clone();
         receiver.answer(move |request| {
+            std::thread::sleep(round_trip);
+            shared.bytes.fetch_add(request.body.len(), SeqCst);
+            let unpacked = request.headers.contains_key("content-encoding").then(|| request.unpacked());
             let mut sample = shared.sample.lock();
             if sample.len() < SAMPLE_BODIES {
                 sample.push(request.body.clone());
             }
             drop(sample);
             *shared.last_arrival.lock() = Some(Instant::now());
-            shared.points.fetch_add(points_in(&request.body), SeqCst);
+            shared.points.fetch_add(points_in(unpacked.as_ref().unwrap_or(&request.body)), SeqCst);
             "200"
         });
         Self { receiver, tally }
@@ -42,6 +52,10 @@ impl Counter {
 
     pub fn points(&self) -> usize {
         self.tally.points.load(SeqCst)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.tally.bytes.load(SeqCst)
     }
 
     /// The first bodies, for a bare client.

@@ -5,6 +5,7 @@
 mod backlog;
 mod cassandra;
 mod counter;
+mod distant;
 mod history;
 mod http;
 mod idle;
@@ -26,8 +27,9 @@ use report::Report;
 
 type Group = (&'static str, fn(&mut Report));
 
-const GROUPS: [Group; 11] = [
+const GROUPS: [Group; 12] = [
     ("http", http::run),
+    ("distant", distant::run),
     ("mqtt", mqtt::run),
     ("streams", streams::run),
     ("iotdb", iotdb::run),

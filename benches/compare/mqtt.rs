@@ -15,10 +15,10 @@ pub fn run(report: &mut Report) {
     for (case, width, count) in
         [("MQTT, 1 point a message", 1, 200_000), ("MQTT, 100 points a message", 100, 30_000)]
     {
-        let load = Load::new(width, count);
+        let load = Load::new(width, count, 100);
         report.rounds(|| {
-            let ours = load.through_afterwrite();
-            let theirs = Vec::from_iter(peers.iter().map(|peer| (peer.name, load.through(peer))));
+            let ours = load.through_afterwrite(servers(), &format!("batch_size = {BATCH_SIZE}"));
+            let theirs = Vec::from_iter(peers.iter().map(|peer| (peer.name, load.through(servers(), peer))));
             let best = |figure: fn(&Run) -> f64| {
                 let best = theirs.iter().min_by(|(_, one), (_, other)| figure(one).total_cmp(&figure(other)));
                 best.map(|(name, run)| (format!("{case}, beside {name}"), *run))
@@ -38,39 +38,38 @@ pub fn run(report: &mut Report) {
     }
 }
 
-/// Rows of 100 devices. Each row's timestamp is its number.
-struct Load {
+/// Rows of some devices in turn. Each row's timestamp is its number.
+pub struct Load {
+    devices: usize,
     rows: Vec<Vec<f64>>,
     messages: Vec<(String, String)>,
 }
 
 impl Load {
-    fn new(width: usize, count: usize) -> Self {
+    pub fn new(width: usize, count: usize, devices: usize) -> Self {
         let mut rng = fastrand::Rng::with_seed(1);
         // Never whole, since the peers write those without a point.
         let mut value = || f64::from(rng.u16(..) | 1) / 100.0;
         let rows = Vec::from_iter((0..count).map(|_| Vec::from_iter((0..width).map(|_| value()))));
         let names = serde_json::json!(Vec::from_iter((0..width).map(|number| format!("s{number}"))));
         let message = |(time, values): (usize, &Vec<f64>)| {
-            let (device, values) = (time % 100, serde_json::json!(values));
+            let (device, values) = (time % devices, serde_json::json!(values));
             let row = format!(
                 r#"{{"device":"root.sg.d{device}","timestamp":{time},"measurements":{names},"values":{values}}}"#
             );
             (format!("iot/d{device}"), row)
         };
-        Self { messages: rows.iter().enumerate().map(message).collect(), rows }
+        Self { messages: rows.iter().enumerate().map(message).collect(), rows, devices }
     }
 
-    fn through_afterwrite(&self) -> Run {
-        let (broker, counter) = servers();
-        let (source, batches) = (broker.source(FILTER, ""), format!("batch_size = {BATCH_SIZE}"));
-        let mut sidecar =
-            Sidecar::new(&Sidecar::route(&source, &counter.receiver.sink(), &batches)).started();
-        self.publish(&broker, &counter, sidecar.process())
+    /// `batches` starts within the table of the trigger.
+    pub fn through_afterwrite(&self, (broker, counter): (Mosquitto, Counter), batches: &str) -> Run {
+        let config = Sidecar::route(&broker.source(FILTER, ""), &counter.receiver.sink(), batches);
+        self.publish(&broker, &counter, Sidecar::new(&config).started().process())
     }
 
-    fn through(&self, peer: &Peer) -> Run {
-        let ((broker, counter), dir) = (servers(), tempfile::tempdir().unwrap());
+    pub fn through(&self, (broker, counter): (Mosquitto, Counter), peer: &Peer) -> Run {
+        let dir = tempfile::tempdir().unwrap();
         let batch_messages = BATCH_SIZE / self.rows[0].len();
         let job = Job { broker: broker.port, receiver: counter.receiver.port, batch_messages, format: "" };
         self.publish(&broker, &counter, &mut peer.start(dir.path(), job))
@@ -79,13 +78,15 @@ impl Load {
     fn publish(&self, broker: &Mosquitto, counter: &Counter, forwarder: &mut Process) -> Run {
         let points = self.rows.len() * self.rows[0].len();
         let (run, sample) = measure(broker, counter, forwarder, &self.messages, points);
+        // A peer that only counts names no measurement.
+        let sample = Vec::from_iter(sample.into_iter().filter(|point| point.measurement != "s"));
         assert_same_points(&sample, &Vec::from_iter(sample.iter().map(|got| self.published(got))));
         run
     }
 
     fn published(&self, Point { measurement, timestamp, .. }: &Point) -> Point {
         let value = self.rows[*timestamp as usize][measurement[1..].parse::<usize>().unwrap()];
-        point(&format!("root.sg.d{}", timestamp % 100), measurement, *timestamp, value)
+        point(&format!("root.sg.d{}", *timestamp as usize % self.devices), measurement, *timestamp, value)
     }
 }
 

@@ -39,6 +39,12 @@ impl Peer {
         Some(Self { name: "Telegraf", program: std::env::var_os("TELEGRAF")?, arguments })
     }
 
+    /// Returns Telegraf, if it is named, with its default batches.
+    pub fn telegraf_at_defaults() -> Option<Self> {
+        let arguments = "--non-strict-env-handling --config telegraf-defaults.conf";
+        Some(Self { name: "Telegraf", program: std::env::var_os("TELEGRAF")?, arguments })
+    }
+
     pub fn start(&self, dir: &Path, Job { broker, receiver, batch_messages, format }: Job) -> Process {
         for file in crate::support::listed(&project("benches/compare/peers")) {
             std::fs::copy(&file, dir.join(file.file_name().unwrap())).unwrap();

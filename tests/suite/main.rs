@@ -29,6 +29,7 @@ mod mqtt_source;
 mod privileges;
 mod prompt;
 mod queries;
+mod receivers;
 mod reload;
 mod replay;
 mod statements;

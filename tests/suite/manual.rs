@@ -39,6 +39,8 @@ fn assert_valid(config: &str, certificates: &Certificates) {
             ("HALL_TOKEN", "0123456789abcdefghij"),
             ("STATUS_TOKEN", "0123456789abcdefghij"),
             ("KAFKA_PASSWORD", "p"),
+            ("CLIENT_SECRET", "p"),
+            ("WEBHOOK_SECRET", "whsec_c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0"),
             ("HOSTNAME", "worker-0"),
         ])
         .output()

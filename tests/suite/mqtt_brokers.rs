@@ -32,7 +32,8 @@ fn a_full_batch_fits_a_broker_s_packet_limit_whether_or_not_it_is_stated() {
     for stated in ["max_message_size = 2000", ""] {
         let mut broker = Mosquitto::with("max_packet_size 2000");
         let received = broker.subscribe("out").received;
-        let mut sidecar = Sidecar::forwarding(&(broker.sink("out") + stated), "batch_size = 500");
+        let sink = broker.sink("out") + "protocol_version = '3.1.1'\n" + stated;
+        let mut sidecar = Sidecar::forwarding(&sink, "batch_size = 500");
         sidecar.wal("root.sg-1").write("root.d", 0..500);
         sidecar.start();
         received.ledger(500);

@@ -116,5 +116,6 @@ fn a_send_fails_after_its_attempts_to_connect() {
     let sidecar = Sidecar::new(&format!("{}{trigger}", Sidecar::WAL_SOURCE)).started();
     sidecar.wal("root.sg-1").write("root.d", 0..1);
     sidecar.wait_for_metric("trigger_halted", 1);
-    assert_eq!(attempts.try_iter().count(), 5);
+    // Each attempt tries both versions of MQTT.
+    assert_eq!(attempts.try_iter().count(), 10);
 }

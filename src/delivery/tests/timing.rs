@@ -21,7 +21,7 @@ use crate::journal::{Checkpoints, FrameKind, PendingFrame};
 use crate::metrics::{Health, Metrics, RouteMetrics};
 use crate::model::{Batches, PartitionId, Precision, Value};
 use crate::notifier::Notifier;
-use crate::sink::{Failure, Message, Sink, Sinks};
+use crate::sink::{Failure, Message, RateLimiter, Sink, Sinks};
 use crate::storage::Storage;
 use crate::store::RouteName;
 use crate::trigger::Pause;
@@ -41,6 +41,7 @@ struct ScriptedSink {
     script: Mutex<VecDeque<Reply>>,
     /// Each send's time since the start, and its points' timestamps.
     sends: Mutex<Vec<(Duration, Vec<i64>)>>,
+    limiter: Mutex<Option<RateLimiter>>,
 }
 
 #[async_trait]
@@ -50,6 +51,9 @@ impl Sink for ScriptedSink {
         let times = Vec::from_iter(points.iter().map(|point| point["timestamp"].as_i64().unwrap()));
         let has_bad_point = times.iter().any(|time| *time < 0);
         self.sends.lock().push((self.start.elapsed(), times));
+        if let Some(turn) = message.notes.lock().turn.take() {
+            turn.spend();
+        }
         let reply = self.script.lock().pop_front();
         match reply {
             Some(Reply::Fail(failure)) => return Err(failure),
@@ -58,6 +62,10 @@ impl Sink for ScriptedSink {
             None => {}
         }
         Ok(())
+    }
+
+    fn rate_limiter(&self) -> Option<RateLimiter> {
+        self.limiter.lock().clone()
     }
 
     async fn probe(&self) -> Result<(), String> {
@@ -82,8 +90,9 @@ fn route() -> RouteName {
 
 fn config(keys: &str) -> Config {
     let linger = if keys.contains("linger") { "" } else { "linger = '0s'" };
+    let queues = if keys.contains("queue_number") { "" } else { "queue_number = 1" };
     let text = format!(
-        "[sinks.out]\ntype = 'stdout'\n[triggers.t]\npath = 'root'\nsinks = ['out']\nqueue_number = 1\n{linger}\n{keys}"
+        "[sinks.out]\ntype = 'stdout'\n[triggers.t]\npath = 'root'\nsinks = ['out']\n{queues}\n{linger}\n{keys}"
     );
     Config::parse("a.toml".as_ref(), &text, &BTreeMap::new()).unwrap()
 }
@@ -100,7 +109,12 @@ impl Rig {
         let mut rig = Self {
             routes: Routes::new(room, &storage, &metrics),
             dispatcher: Dispatcher::new(storage.journal.clone(), room_signals),
-            sink: Arc::new(ScriptedSink { start: Instant::now(), script, sends: Mutex::default() }),
+            sink: Arc::new(ScriptedSink {
+                start: Instant::now(),
+                script,
+                sends: Mutex::default(),
+                limiter: Mutex::default(),
+            }),
             config,
             storage,
             metrics,
@@ -134,10 +148,14 @@ impl Rig {
     }
 
     async fn write(&mut self, times: Range<i64>) {
+        self.write_to("root.d", times).await;
+    }
+
+    async fn write_to(&mut self, device: &str, times: Range<i64>) {
         let mut batches = Batches::default();
         let times = Vec::from_iter(times);
         let values = times.iter().map(|_| Some(&Value::Int32(1)));
-        batches.begin("root.d", ["s"], times.iter().copied()).values(values);
+        batches.begin(device, ["s"], times.iter().copied()).values(values);
         let origin = (Precision::Ms, PartitionId::default());
         let frame = PendingFrame::new(
             "db",
@@ -191,6 +209,21 @@ async fn a_full_batch_goes_at_once_and_the_rest_when_it_has_lingered() {
     sleep(HOUR).await;
     assert_eq!(rig.sent_points(), [vec![0, 1], vec![2]]);
     assert_eq!(rig.send_times(), [Duration::ZERO, 10 * SECOND]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_limit_spaces_the_sends_of_all_queues_and_their_batches_fill_meanwhile() {
+    let mut rig = Rig::new("queue_number = 8", [Reply::AcceptAfter(25 * SECOND)]);
+    *rig.sink.limiter.lock() = Some(RateLimiter::new("6/m".to_owned().try_into().unwrap()));
+    for (device, times) in
+        [("root.a", 0..1), ("root.b", 1..2), ("root.c", 2..3), ("root.b", 3..4), ("root.a", 4..5)]
+    {
+        rig.write_to(device, times).await;
+        sleep(SECOND).await;
+    }
+    sleep(HOUR).await;
+    assert_eq!(rig.sent_points(), [vec![0], vec![1, 3], vec![2], vec![4]]);
+    assert_eq!(rig.send_times(), [0, 10, 20, 30].map(Duration::from_secs));
 }
 
 #[tokio::test(start_paused = true)]

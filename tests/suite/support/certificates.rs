@@ -38,11 +38,15 @@ impl Certificates {
 
     /// Demands a client's certificate.
     pub fn acceptor(&self) -> SslAcceptor {
+        self.acceptor_builder().build()
+    }
+
+    pub fn acceptor_builder(&self) -> openssl::ssl::SslAcceptorBuilder {
         let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls()).unwrap();
         builder.set_private_key_file(self.path("server.key"), SslFiletype::PEM).unwrap();
         builder.set_certificate_chain_file(self.path("server.pem")).unwrap();
         builder.set_ca_file(self.path("ca.pem")).unwrap();
         builder.set_verify(SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT);
-        builder.build()
+        builder
     }
 }

@@ -36,7 +36,7 @@ pub use mosquitto::Mosquitto;
 pub use points::{Ledger, Point, Received, assert_same_points, point, wait_for_same_points};
 pub use process::{Process, printed};
 pub use publisher::Publisher;
-pub use receiver::Receiver;
+pub use receiver::{Receiver, Request};
 pub use sidecar::{Sidecar, afterwrite};
 pub use wal_writer::WalWriter;
 

@@ -136,6 +136,11 @@ impl Mosquitto {
         subscription
     }
 
+    /// The payload of a topic's retained message, in any shape.
+    pub fn retained(&self, topic: &str) -> String {
+        super::printed(self.client("mosquitto_sub", topic, "1").args(["-N", "-C", "1", "-W", "60"]))
+    }
+
     pub fn count_in_log(&self, text: &str) -> usize {
         self.process.log().matches(text).count()
     }

@@ -21,6 +21,15 @@ pub struct Request {
 }
 
 impl Request {
+    /// The body without the compression that its header names.
+    pub fn unpacked(&self) -> Vec<u8> {
+        match self.headers.get("content-encoding").map(String::as_str) {
+            Some("gzip") => io::read_to_string(flate2::read::GzDecoder::new(&*self.body)).unwrap().into(),
+            Some("zstd") => zstd::decode_all(&*self.body).unwrap(),
+            _ => self.body.clone(),
+        }
+    }
+
     pub fn has(&self, text: &str) -> bool {
         String::from_utf8_lossy(&self.body).contains(text)
     }
