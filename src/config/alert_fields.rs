@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::Config;
 use crate::codec::placeholders::node_number;
-use crate::setting::suggest;
+use crate::setting::{is_secret, suggest};
 use crate::sink::shape::ALERT_NAMES;
 use crate::trigger::Definition;
 
@@ -48,6 +48,12 @@ pub(super) fn provide(definition: &mut Definition, config: &Config) -> Vec<Strin
                 _ => is_own || (is_of_path && has_path_label),
             };
             if is_there {
+                continue;
+            }
+            if attributes.contains(&name) && is_secret(name) {
+                warnings.push(format!(
+                    "the sink {sink} gets no {{{{.{name}}}}}, since an alert is stored and shown; put that secret into the sink"
+                ));
                 continue;
             }
             let can_be_added = ["value", "timestamp"].contains(&name)

@@ -159,6 +159,17 @@ impl Config {
         for (trigger, sources) in self.triggers.values_mut().zip(sources_per_trigger) {
             trigger.selector.sources = sources;
         }
+        for (source, subscription) in
+            self.sources.iter().filter_map(|(name, one)| Some((name, one.subscription()?)))
+        {
+            if let Some((sink, _)) =
+                self.sinks.iter().find(|(_, sink)| sink.shares_session_with(&subscription))
+            {
+                let problem =
+                    format!("is also that of {source}, whose session the sink would end; give each its own");
+                return Err(Invalid::new(&format!("sinks.{sink}.client_id"), problem));
+            }
+        }
         let can_wait =
             !self.sources.is_empty() && self.sources.values().all(|source| source.capabilities().can_wait);
         self.general.journal.resolve_when_full(can_wait);

@@ -333,8 +333,10 @@ impl QueueBuffer {
     }
 
     /// Copies the first points into a message: at least one, and then as many as the limits allow.
-    pub fn begin_send(&mut self, max_points: usize, max_len: usize) -> Option<Message> {
-        let (lens, bytes) = self.measure_message(max_points, max_len.min(self.settings.batch_bytes));
+    /// Unless `may_cut_row`, a first row that is wider than `max_points` goes whole.
+    pub fn begin_send(&mut self, max_points: usize, max_len: usize, may_cut_row: bool) -> Option<Message> {
+        let (lens, bytes) =
+            self.measure_message(max_points, max_len.min(self.settings.batch_bytes), may_cut_row);
         if bytes == 0 {
             return None;
         }
@@ -351,7 +353,7 @@ impl QueueBuffer {
     }
 
     /// Chooses the points of the next message. Returns the length of each, and their total length.
-    fn measure_message(&self, max_points: usize, max_len: usize) -> (Vec<u32>, usize) {
+    fn measure_message(&self, max_points: usize, max_len: usize, may_cut_row: bool) -> (Vec<u32>, usize) {
         let mut lens = Vec::with_capacity(max_points.min(self.len()));
         let mut bytes = 0;
         // The size of the message without its last row.
@@ -359,8 +361,7 @@ impl QueueBuffer {
         let mut bytes_before_row = 0;
         for point in &self.points {
             // Only the search for a refused point cuts a row that would fit by its bytes.
-            let finishes_first_row =
-                point.continues_row && points_before_row == 0 && max_points >= self.settings.batch_size;
+            let finishes_first_row = point.continues_row && points_before_row == 0 && !may_cut_row;
             let has_too_many = lens.len() >= max_points && !finishes_first_row;
             // The opening bracket is one byte more.
             let is_too_long = bytes + point.len as usize >= max_len;

@@ -35,6 +35,8 @@ pub struct RetryState {
     ceiling: Ceiling,
     /// The points of a message that has failed. It is sent again as it was, so that a receiver can recognise it.
     repeat: Option<usize>,
+    /// Whether the limit has been halved since a point was last settled.
+    has_halved: bool,
     /// Failures that may pass, since a point was last settled.
     failures: usize,
     /// Unsure failures since a point was last settled.
@@ -52,6 +54,7 @@ impl RetryState {
             limit: batch_size,
             ceiling: Ceiling::new(batch_size, max_batch_size),
             repeat: None,
+            has_halved: false,
             failures: 0,
             unsure_sends: 0,
             suspects: 0,
@@ -65,12 +68,19 @@ impl RetryState {
         self.repeat.unwrap_or(self.limit)
     }
 
+    /// Whether the next message must keep to the limit even if that cuts its first row.
+    pub fn may_cut_row(self) -> bool {
+        self.has_halved || self.limit() < self.ceiling.batch_size
+    }
+
     /// Decides on the result of sending `points` points, and returns the state after it. `is_slow` says that the
     /// answer took much of the sink's timeout.
     pub fn decide(self, result: Result<(), &Failure>, points: usize, is_slow: bool) -> (Action, Self) {
         let (action, next) = Self { repeat: None, ..self }.decide_on_limit(result, points, is_slow);
         let is_repeated = action == Action::Wait && next.limit == self.limit;
-        (action, Self { repeat: is_repeated.then_some(points), ..next })
+        let has_halved =
+            next.has_halved || action == Action::Halve || (action == Action::Wait && !is_repeated);
+        (action, Self { repeat: is_repeated.then_some(points), has_halved, ..next })
     }
 
     fn decide_on_limit(self, result: Result<(), &Failure>, points: usize, is_slow: bool) -> (Action, Self) {
@@ -106,6 +116,7 @@ impl RetryState {
             suspects: self.suspects.saturating_sub(points),
             unsure_sends: 0,
             failures: 0,
+            has_halved: false,
             has_hung_up: false,
             ..self
         }
@@ -220,6 +231,13 @@ mod tests {
             assert!(sent.iter().filter(|points| **points > 300).count() <= most, "{sent:?}");
             assert!(sent[2..].iter().all(|points| *points >= 200), "{sent:?}");
         }
+    }
+
+    #[test]
+    fn a_refused_row_that_is_wider_than_two_batches_is_cut() {
+        let state = RetryState::new(50, 50);
+        let (_, halved) = state.decide(Err(&Failure::refused(String::new(), "")), 120, false);
+        assert_eq!((state.may_cut_row(), halved.may_cut_row(), halved.limit()), (false, true, 60));
     }
 
     #[test]

@@ -91,7 +91,7 @@ impl Sender {
         let mut backoff = net::backoff();
         let mut accepted_parts = None;
         let mut behind_since = None;
-        while let Some((mut message, oldest)) = self.next_message(retry.limit()).await {
+        while let Some((mut message, oldest)) = self.next_message(retry).await {
             let points = message.points();
             message.notes.get_mut().accepted = accepted_parts.take();
             let attempt = self.attempt(&mut message, oldest, &mut retry).await;
@@ -160,7 +160,10 @@ impl Sender {
             self.sink_handle.accepted(&self.queue, oldest.received);
             return Attempt::Settled(points);
         };
-        if self.queue.route.settings.stop_if_exception {
+        // A message that has grown is refused by our own doing, which must not halt the trigger.
+        let queues = self.queue.route.settings.queues;
+        let has_grown = queues.max_batch_size > queues.batch_size && points > queues.batch_size;
+        if self.queue.route.settings.stop_if_exception && !(has_grown && action == Action::Halve) {
             return Attempt::Failed(failure);
         }
         match action {
@@ -179,10 +182,10 @@ impl Sender {
     }
 
     /// Waits for a full batch, or until the oldest point has lingered. `None` ends the sender.
-    async fn next_message(&mut self, limit: usize) -> Option<(Message, Oldest)> {
+    async fn next_message(&mut self, retry: RetryState) -> Option<(Message, Oldest)> {
         let mut turn = None;
         loop {
-            let deadline = match self.look_at_queue(limit, turn.take()) {
+            let deadline = match self.look_at_queue(retry, turn.take()) {
                 Next::Send(message, oldest) => return Some((*message, oldest)),
                 Next::AwaitTurn(limiter) => {
                     tokio::select! {
@@ -208,7 +211,7 @@ impl Sender {
     }
 
     /// Decides whether to send, wait or end, and begins the send if one is due.
-    fn look_at_queue(&mut self, limit: usize, turn: Option<Turn>) -> Next {
+    fn look_at_queue(&mut self, retry: RetryState, turn: Option<Turn>) -> Next {
         let phase = *self.phase.borrow_and_update();
         if phase == Phase::Closing || self.halt.halted.is_cancelled() {
             return Next::End;
@@ -225,8 +228,9 @@ impl Sender {
         if let (None, Some(limiter)) = (&turn, sink.rate_limiter()) {
             return Next::AwaitTurn(limiter);
         }
-        let Some(mut message) = buffer.begin_send(limit.min(sink.max_points()), sink.max_message_len())
-        else {
+        let max_points = retry.limit().min(sink.max_points());
+        let may_cut_row = retry.may_cut_row() || max_points < retry.limit();
+        let Some(mut message) = buffer.begin_send(max_points, sink.max_message_len(), may_cut_row) else {
             return Next::End;
         };
         // All of these are in the journal, so a message that is the same after a restart has the same origin.

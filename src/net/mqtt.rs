@@ -51,11 +51,10 @@ impl From<Qos> for QoS {
     }
 }
 
-/// The values of the key `protocol_version`.
+/// The values of the key `protocol_version`. `Auto` is MQTT 5 where the broker has it, and else 3.1.1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[schemars(extend("type" = ["string", "integer"], "enum" = ["auto", "3.1.1", "5", 5]))]
 pub enum MqttVersion {
-    /// MQTT 5 where the broker has it, and else 3.1.1.
     #[serde(rename = "auto")]
     Auto,
     #[serde(rename = "3.1.1")]

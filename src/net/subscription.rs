@@ -16,6 +16,8 @@ pub struct Subscription<'a> {
     /// The brokers, each as `host:port`.
     pub servers: Vec<String>,
     pub topics: &'a [String],
+    /// The id of the source's session at an MQTT broker, if the settings give one.
+    pub client_id: Option<&'a str>,
 }
 
 impl Subscription<'_> {

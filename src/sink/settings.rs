@@ -133,6 +133,11 @@ pub trait SinkConfig: Comparable + Debug + Send + Sync {
         false
     }
 
+    /// Whether the sink's connections would end the session of a source with this subscription.
+    fn shares_session_with(&self, _subscription: &Subscription<'_>) -> bool {
+        false
+    }
+
     /// Whether the sink takes scripts' statements, and no points.
     fn takes_only_statements(&self) -> bool {
         false

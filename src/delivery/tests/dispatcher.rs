@@ -119,7 +119,9 @@ impl World {
     fn send(&mut self, queue: usize, succeeds: bool) {
         let queue = &self.queues[queue];
         let settings = queue.route.settings.queues;
-        let Some(message) = queue.buffer.lock().begin_send(settings.batch_size, usize::MAX) else { return };
+        let Some(message) = queue.buffer.lock().begin_send(settings.batch_size, usize::MAX, false) else {
+            return;
+        };
         assert!(queue.buffer.lock().len() <= settings.size);
         assert!(message.points() == 1 || message.json().len() <= settings.batch_bytes);
         let points: Vec<serde_json::Value> = serde_json::from_slice(&message.json()).unwrap();

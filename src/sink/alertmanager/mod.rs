@@ -249,6 +249,10 @@ impl Sink for AlertmanagerSink {
         self.poster.deliver(message).await
     }
 
+    fn timeout(&self) -> Duration {
+        self.poster.instances.iter().map(Client::timeout).max().unwrap_or_default()
+    }
+
     async fn probe(&self) -> Result<(), String> {
         let probes = self.poster.instances.iter().map(|instance| {
             instance.probe(Method::GET, instance.route("/api/v2/status"), HeaderMap::new(), |status| {

@@ -268,6 +268,10 @@ fn failure(error: ExecutionError) -> Failure {
 
 #[async_trait]
 impl Sink for CassandraSink {
+    fn timeout(&self) -> std::time::Duration {
+        self.settings.timeout.0
+    }
+
     async fn send(&self, message: &Message) -> Result<(), Failure> {
         let connection = self.connection().await?;
         let mut outcome = self.write(&connection, message).await;

@@ -80,7 +80,7 @@ impl Client {
         self.quota.turn().await
     }
 
-    pub(super) fn timeout(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.settings.timeout.0
     }
 

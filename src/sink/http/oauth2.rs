@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value as Json;
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
 use url::form_urlencoded::{Serializer, byte_serialize};
@@ -110,60 +110,99 @@ struct Token {
     keep_until: Option<Instant>,
 }
 
-/// One sink's source of tokens. Its lock lets one request for a token run at a time.
+/// The token that a sink has, and why it has got no newer one.
+#[derive(Default)]
+struct TokenState {
+    token: Option<Token>,
+    /// The issuer's last refusal, which stands until the given time.
+    refusal: Option<(Failure, Instant)>,
+}
+
+/// One sink's source of tokens. Clones share them.
+#[derive(Clone)]
 pub(super) struct Tokens {
-    settings: OAuth2Settings,
-    issuer: Client,
-    current: Arc<Mutex<Option<Token>>>,
+    settings: Arc<OAuth2Settings>,
+    issuer: Arc<Client>,
+    state: Arc<Mutex<TokenState>>,
+    /// Lets one request for a token run at a time.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Tokens {
     /// Makes a source, which takes over the token of a `former` one with the same settings.
     pub fn new(settings: &OAuth2Settings, issuer: Client, former: Option<&Self>) -> Self {
-        let former = former.filter(|former| former.settings == *settings);
-        let current = former.map(|former| former.current.clone()).unwrap_or_default();
-        Self { settings: settings.clone(), issuer, current }
+        let former = former.filter(|former| *former.settings == *settings);
+        let (state, turn) =
+            former.map(|former| (former.state.clone(), former.turn.clone())).unwrap_or_default();
+        Self { settings: settings.clone().into(), issuer: issuer.into(), state, turn }
     }
 
-    /// Returns the Authorization header, after getting a new token if it is time. If that fails, a token that
-    /// has not expired is still used.
+    /// Returns the Authorization header. Only a sink without a valid token waits for the issuer.
     pub async fn header(&self) -> Result<HeaderValue, Failure> {
-        let mut current = self.current.lock().await;
-        if let Some(token) = current.as_ref().filter(|token| Instant::now() < token.renew_at) {
-            return Ok(token.header.clone());
+        if let Some(header) = self.valid_header() {
+            return Ok(header);
         }
-        let fetched = self.fetch().await;
-        match (fetched, current.as_mut().filter(|token| Instant::now() < token.expires_at)) {
-            (Ok(token), _) => Ok(current.insert(token).header.clone()),
-            (Err(failure), None) => Err(failure),
-            (Err(failure), Some(token)) => {
-                warn!(
-                    cause = failure.cause(),
-                    "an OAuth 2 token was not renewed; it is used until it expires"
-                );
-                token.renew_at = token.expires_at.min(Instant::now() + PAUSE);
-                Ok(token.header.clone())
-            }
+        let _turn = self.turn.lock().await;
+        match self.valid_header() {
+            Some(header) => Ok(header),
+            None => self.renew(None).await,
         }
+    }
+
+    /// Returns the header of a token that has not expired, and begins to renew it if it is time.
+    fn valid_header(&self) -> Option<HeaderValue> {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        let token = state.token.as_mut().filter(|token| now < token.expires_at)?;
+        if now >= token.renew_at
+            && let Ok(turn) = self.turn.clone().try_lock_owned()
+        {
+            token.renew_at = now + PAUSE;
+            let tokens = self.clone();
+            tokio::spawn(async move {
+                if let Err(failure) = tokens.renew(None).await {
+                    warn!(
+                        cause = failure.cause(),
+                        "an OAuth 2 token was not renewed; it is used until it expires"
+                    );
+                }
+                drop(turn);
+            });
+        }
+        Some(token.header.clone())
     }
 
     /// Replaces a token that was answered with 401. Returns whether there is another to try.
     pub async fn replace(&self, refused: &HeaderValue) -> Result<bool, Failure> {
-        let mut current = self.current.lock().await;
-        match &*current {
+        let _turn = self.turn.lock().await;
+        match &self.state.lock().token {
             Some(token) if token.header != refused => return Ok(true),
             Some(token) if token.keep_until > Some(Instant::now()) => return Ok(false),
             _ => {}
         }
-        *current = Some(Token { keep_until: Some(Instant::now() + PAUSE), ..self.fetch().await? });
-        Ok(true)
+        self.renew(Some(Instant::now() + PAUSE)).await.map(|_| true)
     }
 
     /// Records that the receiver has taken this header.
-    pub async fn accepted(&self, header: &HeaderValue) {
-        if let Some(token) = self.current.lock().await.as_mut().filter(|token| token.header == header) {
+    pub fn accepted(&self, header: &HeaderValue) {
+        if let Some(token) = self.state.lock().token.as_mut().filter(|token| token.header == header) {
             token.keep_until = None;
         }
+    }
+
+    /// Gets and keeps a new token, unless the issuer has just refused one. The caller holds the turn.
+    async fn renew(&self, keep_until: Option<Instant>) -> Result<HeaderValue, Failure> {
+        if let Some((failure, _)) =
+            self.state.lock().refusal.as_ref().filter(|(_, until)| Instant::now() < *until)
+        {
+            return Err(failure.clone());
+        }
+        let fetched = self.fetch().await;
+        let mut state = self.state.lock();
+        if let Err(failure @ Failure::Hold { .. }) = &fetched {
+            state.refusal = Some((failure.clone(), Instant::now() + PAUSE));
+        }
+        Ok(state.token.insert(Token { keep_until, ..fetched? }).header.clone())
     }
 
     async fn fetch(&self) -> Result<Token, Failure> {

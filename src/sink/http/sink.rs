@@ -69,7 +69,7 @@ impl HttpSink {
         if shape.is_fixed() && !target.has_placeholders() {
             return Ok(vec![(Target::default(), message.json())]);
         }
-        let mut payloads = Payloads::new(shape, message);
+        let mut payloads = Payloads::new(shape, message, target.placeholders());
         for item in message.encoded_points().map(Item::new) {
             payloads.push(target.fill(&item)?, &item, usize::MAX);
         }
@@ -104,7 +104,7 @@ impl HttpSink {
         if let (Some(tokens), Some(login)) = (&self.tokens, &login)
             && reply.status != StatusCode::UNAUTHORIZED
         {
-            tokens.accepted(login).await;
+            tokens.accepted(login);
         }
         if reply.status.is_success() { Ok(()) } else { Err(self.failure(&reply, &logins)) }
     }
@@ -198,10 +198,12 @@ impl Sink for HttpSink {
             }
         }
         let accepted = message.count_accepted(ids.iter().copied());
-        for (number, (id, (target, json))) in ids.iter().zip(&parts).enumerate().skip(accepted) {
-            if let Err(failure) = self.deliver(message, *id, target, json).await {
-                message.notes.lock().accepted = ids.get(..number).map(Vec::from);
-                return Err(failure);
+        message.notes.lock().accepted = ids.get(..accepted).filter(|_| parts.len() > 1).map(Vec::from);
+        for (id, (target, json)) in ids.iter().zip(&parts).skip(accepted) {
+            self.deliver(message, *id, target, json).await?;
+            // This is noted at once, since the send may be cancelled.
+            if let Some(accepted) = &mut message.notes.lock().accepted {
+                accepted.push(*id);
             }
         }
         Ok(())

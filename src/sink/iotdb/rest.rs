@@ -194,6 +194,10 @@ fn status(reply: &[u8]) -> Option<ReplyStatus> {
 
 #[async_trait]
 impl Sink for IotdbSink {
+    fn timeout(&self) -> std::time::Duration {
+        self.0.timeout()
+    }
+
     async fn send(&self, message: &Message) -> Result<(), Failure> {
         self.write(message).await.map_err(|CodedFailure(_, failure)| failure)
     }

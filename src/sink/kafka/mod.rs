@@ -130,7 +130,11 @@ impl KafkaSink {
             });
             match producer.send_result(FutureRecord::to(&self.settings.topic).key(&*key).payload(&*payload)) {
                 Ok(delivery) => deliveries.push(delivery),
-                Err((error, _)) => first_error = first_error.or(Some(error)),
+                // A later record could have the same key, and must not overtake this one.
+                Err((error, _)) => {
+                    first_error = Some(error);
+                    break;
+                }
             }
         }
         // Waits for every delivery, even after an error, since the next send could otherwise overtake one.
@@ -160,7 +164,7 @@ impl KafkaSink {
         {
             return vec![(first.into(), message.json())];
         }
-        let mut payloads = Payloads::new(shape, message);
+        let mut payloads = Payloads::new(shape, message, [].into_iter());
         for object in message.objects() {
             let alert = if has_alerts { object.alert() } else { None };
             let key = match alert {

@@ -54,6 +54,14 @@ impl SinkConfig for Settings {
         self.is_for_iotdb.then_some(Database::Iotdb)
     }
 
+    fn shares_session_with(&self, subscription: &Subscription<'_>) -> bool {
+        self.pool_key().is_ok_and(|key| {
+            key.client_id.is_some()
+                && key.client_id.as_deref() == subscription.client_id
+                && subscription.listens_at(TYPE.name, &key.broker.to_string())
+        })
+    }
+
     fn may_publish_to(&self, subscription: &Subscription<'_>) -> bool {
         self.broker().is_ok_and(|broker| subscription.listens_at(TYPE.name, &broker.to_string()))
             && subscription.topics.iter().any(|topic| self.topic.may_match(unshared_filter(topic)))
@@ -72,7 +80,7 @@ impl MqttSink {
     fn payloads(&self, message: &Message, max_packet_len: usize) -> Result<Vec<(String, Bytes)>, String> {
         let Settings { topic, shape, .. } = &self.settings;
         let room_beside = |topic: &str| max_packet_len.saturating_sub(PACKET_OVERHEAD + topic.len());
-        let mut payloads = Payloads::new(shape, message);
+        let mut payloads = Payloads::new(shape, message, [].into_iter());
         let mut push = |device: &str, measurement: &str, json: &[u8]| {
             let topic = topic.fill(device, measurement)?;
             let room = room_beside(&topic);

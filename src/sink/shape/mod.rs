@@ -83,10 +83,13 @@ impl Shape {
     /// Returns the payload that carries just this object of the fixed template, with secrets masked.
     pub fn shown_alone(&self, object: &str) -> String {
         let message = Message::new(Encoder::default(), BytesMut::new(), b"", Vec::new(), Vec::new());
-        let mut payloads = Payloads::new(self, &message);
+        let masked = |template: &JsonTemplate| template.masked(&self.secrets);
+        let envelope = self.envelope.as_ref().map(|parts| parts.each_ref().map(masked));
+        let shape = Self { body: self.body.as_ref().map(masked), envelope, ..Self::default() };
+        let mut payloads = Payloads::new(&shape, &message, [].into_iter());
         payloads.push((), &Item::new(object.as_bytes()), usize::MAX);
         let payload = payloads.finish().pop().unwrap_or_default().1;
-        self.secrets.mask(&String::from_utf8_lossy(&payload))
+        String::from_utf8_lossy(&payload).into()
     }
 
     /// Returns the names in the placeholders, less `items`.

@@ -5,7 +5,9 @@ use std::hash::Hash;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::{Item, Shape};
+use super::{Item, JsonTemplate, Shape};
+use crate::codec::Format;
+use crate::codec::placeholders::node_number;
 use crate::sink::Message;
 
 /// The text before and after the items of a payload.
@@ -22,6 +24,9 @@ struct OpenPayload<Target> {
 pub struct Payloads<'a, Target> {
     shape: &'a Shape,
     message: &'a Message,
+    /// Whether an item may join a payload before the last. That would reorder a series if its items can differ
+    /// in their target or envelope.
+    may_overtake: bool,
     payloads: Vec<OpenPayload<Target>>,
     /// The index of the latest payload for each target and envelope.
     latest: HashMap<(Target, Surround), usize>,
@@ -33,8 +38,21 @@ pub struct Payloads<'a, Target> {
 }
 
 impl<'a, Target: Clone + Eq + Hash> Payloads<'a, Target> {
-    pub fn new(shape: &'a Shape, message: &'a Message) -> Self {
+    /// `in_target` are the names of the placeholders by which the targets differ.
+    pub fn new<'b>(
+        shape: &'a Shape,
+        message: &'a Message,
+        mut in_target: impl Iterator<Item = &'b str>,
+    ) -> Self {
+        // A delete or an alert can be about a whole device.
+        let has_points = message.encoder.json_format() == Some(Format::Points);
+        let is_steady = |name: &str| {
+            name == "device"
+                || (has_points && (["measurement", "series"].contains(&name) || node_number(name).is_some()))
+        };
+        let mut in_envelope = shape.envelope.iter().flatten().flat_map(JsonTemplate::names);
         Self {
+            may_overtake: in_target.all(is_steady) && in_envelope.all(is_steady),
             shape,
             message,
             payloads: Vec::new(),
@@ -55,7 +73,8 @@ impl<'a, Target: Clone + Eq + Hash> Payloads<'a, Target> {
         let latest = match self.payloads.last() {
             _ if self.shape.is_single() => None,
             Some(last) if last.key == key => Some(self.payloads.len() - 1),
-            _ => self.latest.get(&key).copied(),
+            _ if self.may_overtake => self.latest.get(&key).copied(),
+            _ => None,
         };
         match latest.and_then(|place| self.payloads.get_mut(place)) {
             Some(payload) if payload.text.len() + self.body.len() + closing.len() < max_len => {

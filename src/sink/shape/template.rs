@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use super::Item;
 use crate::codec::placeholders::{self, Piece};
 use crate::model::put_text;
-use crate::setting::is_secret;
+use crate::setting::{Secrets, is_secret};
 
 /// The longest template, in bytes.
 const MAX_LEN: usize = 256 << 10;
@@ -105,6 +105,15 @@ impl JsonTemplate {
         })
     }
 
+    /// Returns a copy whose own text has these secrets masked.
+    pub fn masked(&self, secrets: &Secrets) -> Self {
+        let mask = |part: &Part| match part {
+            Part::Literal(text) => Part::Literal(secrets.mask(&String::from_utf8_lossy(text)).into()),
+            other => other.clone(),
+        };
+        Self(self.0.iter().map(mask).collect())
+    }
+
     /// Returns the parts before and after a placeholder, if that occurs just once, as a whole string.
     pub fn split_at(mut self, name: &str) -> Option<[Self; 2]> {
         if self.names().filter(|one| *one == name).count() != 1 {
@@ -142,12 +151,16 @@ fn put_unquoted(out: &mut Vec<u8>, text: &str) {
 /// Returns the secrets in a template: the words that came from a variable, and the values of members with
 /// names such as `token` or `routing_key`. `written` is the text before its variables were replaced.
 pub(super) fn secrets_in(text: &str, written: Option<&str>) -> Vec<String> {
-    let words = text.split(|c: char| c.is_whitespace() || "\"\\{}[],:".contains(c));
-    let from_variables = words.filter(|word| written.is_some_and(|written| !written.contains(word)));
-    let mut secrets = Vec::from_iter(from_variables.map(String::from));
+    let mut secrets = Vec::new();
     let mut open = Vec::from_iter(serde_json::from_str::<Json>(text));
     while let Some(json) = open.pop() {
         match json {
+            Json::String(text) => {
+                let words = text.split(|c: char| c.is_whitespace() || "\"\\{}".contains(c));
+                let from_variables =
+                    words.filter(|word| written.is_some_and(|written| !written.contains(word)));
+                secrets.extend(from_variables.map(String::from));
+            }
             Json::Array(elements) => open.extend(elements),
             Json::Object(members) => {
                 for (name, value) in members {

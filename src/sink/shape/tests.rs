@@ -14,7 +14,7 @@ fn shape(format: MessageFormat, keys: &[(&str, &str)]) -> Result<Shape, String> 
 /// Returns the payloads for an array of objects, and the example of a missing value.
 fn payloads(shape: &Shape, objects: &[u8], max_len: usize) -> (Vec<String>, Option<String>) {
     let message = Message::from_dead_letter(objects, Encoder::default()).unwrap();
-    let mut payloads = Payloads::new(shape, &message);
+    let mut payloads = Payloads::new(shape, &message, [].into_iter());
     for object in message.encoded_points() {
         payloads.push((), &Item::new(object), max_len);
     }
@@ -79,6 +79,16 @@ proptest! {
 #[test]
 fn an_array_ends_at_its_limit() {
     assert_eq!(payloads(&Shape::default(), b"[11,22,33]", 7).0, ["[11,22]", "[33]"]);
+}
+
+#[test]
+fn a_series_keeps_its_order_across_envelopes() {
+    let keys = [("body", r#""{{.timestamp}}""#), ("envelope", r#"["{{.value}}", "{{.items}}"]"#)];
+    let point =
+        |(time, value)| json!({ "device": "root.d", "measurement": "s", "timestamp": time, "value": value });
+    let points = Json::from_iter([(1, "on"), (2, "on"), (3, "off"), (4, "on")].map(point)).to_string();
+    let (sent, _) = payloads(&shape(MessageFormat::Points, &keys).unwrap(), points.as_bytes(), usize::MAX);
+    assert_eq!(sent, [r#"["on",[1,2]]"#, r#"["off",[3]]"#, r#"["on",[4]]"#]);
 }
 
 #[test]

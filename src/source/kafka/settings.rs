@@ -199,7 +199,7 @@ impl SourceConfig for Settings {
 
     fn subscription(&self) -> Option<Subscription<'_>> {
         let servers = self.cluster.brokers.iter().map(ToString::to_string).collect();
-        Some(Subscription { protocol: TYPE.name, servers, topics: &self.topics })
+        Some(Subscription { protocol: TYPE.name, servers, topics: &self.topics, client_id: None })
     }
 
     fn decoder(&self) -> Option<DecoderSettings> {

@@ -33,7 +33,7 @@ pub struct Settings {
     tls: TlsSettings,
     alpn: Option<String>,
     #[serde(default = "released_version", deserialize_with = "setting::any_case")]
-    protocol_version: MqttVersion,
+    pub(super) protocol_version: MqttVersion,
     #[serde(deserialize_with = "setting::list")]
     pub topics: Vec<String>,
     #[serde(default = "at_least_once", deserialize_with = "setting::any_case")]
@@ -228,7 +228,12 @@ impl SourceConfig for Settings {
 
     fn subscription(&self) -> Option<Subscription<'_>> {
         let servers = self.brokers().iter().flatten().map(ToString::to_string).collect();
-        Some(Subscription { protocol: TYPE.name, servers, topics: &self.topics })
+        Some(Subscription {
+            protocol: TYPE.name,
+            servers,
+            topics: &self.topics,
+            client_id: self.client_id.as_deref(),
+        })
     }
 
     fn reads_topic(&self, topic: &str) -> bool {

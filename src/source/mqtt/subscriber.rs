@@ -72,21 +72,12 @@ impl Subscriber {
             Some(client_id) => client_id.clone(),
             None => format!("afterwrite-{}-{:08x}", context.writer.source, context.instance),
         };
-        let saved_session: Option<Session> =
-            saved.and_then(|(_, checkpoint)| serde_json::from_slice(checkpoint).ok());
-        let mut dialers = settings.dialers()?;
-        // Some brokers, such as AWS IoT Core, do not resume a session of 3.1.1 in MQTT 5.
-        if saved_session.as_ref().is_some_and(|saved| saved.client_id == client_id && !saved.is_v5) {
-            for dialer in dialers.iter_mut().filter(|dialer| dialer.version == MqttVersion::Auto) {
-                dialer.version = MqttVersion::V3;
-            }
-        }
         Ok(Self {
-            dialers: dialers.into(),
+            dialers: settings.dialers()?.into(),
             connected_to: context.connected_to.clone(),
             first_attempt: context.first_attempt.clone(),
             wanted: Session { client_id, filters: settings.topics.clone(), is_v5: false },
-            saved_session,
+            saved_session: saved.and_then(|(_, checkpoint)| serde_json::from_slice(checkpoint).ok()),
             inbox: Inbox::new(settings.message_decoder(), MAX_STEP_BACK, context),
             settings: settings.clone(),
             refused: false,
@@ -147,7 +138,14 @@ impl Subscriber {
     /// Connects to the first broker, subscribes, and reads until a stop or a failure.
     async fn run_connection(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
         let keep_alive = Duration::from_secs(self.settings.keep_alive.0.as_secs());
-        let dialer = self.dialers.front().context("there is no broker")?;
+        let dialer = self.dialers.front_mut().context("there is no broker")?;
+        // Some brokers, such as AWS IoT Core, resume a session only in the version that has made it.
+        if let Some(saved) =
+            self.saved_session.as_ref().filter(|saved| saved.client_id == self.wanted.client_id)
+            && self.settings.protocol_version == MqttVersion::Auto
+        {
+            dialer.version = if saved.is_v5 { MqttVersion::V5 } else { MqttVersion::V3 };
+        }
         let connecting = dialer.connect(&self.wanted.client_id, true, keep_alive);
         let Some(mut connection) = stop.run_until_cancelled(connecting).await.transpose()? else {
             return Ok(());

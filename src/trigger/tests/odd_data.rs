@@ -110,7 +110,7 @@ fn series_that_get_one_output_series_are_reported() {
 
 #[test]
 fn a_key_that_would_do_nothing_or_merge_series_is_a_warning_at_load() {
-    let hook = "[sinks.hook]\ntype = 'http'\nendpoint = 'http://a/{{.device}}'";
+    let hook = "[sinks.hook]\ntype = 'http'\nendpoint = 'http://a/{{device}}'";
     let stream =
         "[streams.ovens]\nurl = 'mqtt://a'\ndatasource = 'x'\nfields = 'id STRING, heat FLOAT'\nkey = 'id'";
     for (keys, expected) in [

@@ -42,7 +42,8 @@ fn a_point_above_the_broker_s_limit_is_dead_lettered_and_not_counted_as_delivere
         wal.write("root.d", 0..100);
         wal.write_text("root.d", 100..101, &"x".repeat(3000));
         wal.write("root.d", 101..102);
-        received.ledger(101);
+        received.wait_for(101);
+        assert_eq!(received.times(), Vec::from_iter((0..100).chain([101])));
         sidecar.wait_for_metric("points_delivered_total", 101);
         assert_eq!(sidecar.metric("points_dead_lettered_total"), 1.0, "{limit}");
     }
@@ -136,6 +137,17 @@ fn a_source_keeps_its_session_of_3_1_1_through_each_change_of_version() {
         assert_eq!(sidecar.metric("gaps_total"), 0.0);
     }
     assert_eq!(sidecar.stdout.times(), [0, 1, 2, 3]);
+}
+
+#[test]
+fn a_sink_may_not_take_a_source_s_client_id() {
+    let broker = Mosquitto::start();
+    let config = Sidecar::route(
+        &broker.source("in", "client_id = 'a'"),
+        &(broker.sink("out") + "client_id = 'a'"),
+        "",
+    );
+    assert!(said(&Sidecar::new(&config).output(&["check"])).contains("whose session the sink would end"));
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod pool;
 mod tables;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -99,6 +100,7 @@ impl WriteError {
 struct NativeSink {
     pool: SessionPool,
     tables: Tables,
+    timeout: Duration,
 }
 
 impl NativeSink {
@@ -232,6 +234,10 @@ fn convert_time(timestamp: i64, from: Precision, to: Precision) -> Result<i64, W
 
 #[async_trait]
 impl Sink for NativeSink {
+    fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     async fn send(&self, message: &Message) -> Result<(), Failure> {
         let had_sessions = self.pool.has_idle();
         let is_disconnected = |outcome: &Result<(), WriteError>| match outcome {
