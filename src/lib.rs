@@ -18,6 +18,7 @@ mod expression;
 #[cfg(any(test, feature = "fuzzing"))]
 mod fuzz;
 mod journal;
+mod lease;
 mod matching;
 mod metrics;
 mod model;

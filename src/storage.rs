@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use crate::config::General;
 use crate::journal::{Journal, JournalEvent};
+use crate::lease::Leases;
 use crate::metrics::{JournalMetrics, Metrics};
 use crate::notifier::Notifier;
 use crate::store::{DeadLetters, Store};
@@ -17,6 +18,8 @@ pub struct Storage {
     pub store: Arc<Store>,
     pub dead_letters: DeadLetters,
     pub journal: Journal,
+    /// The leases that the journal's frames can belong to. None outlasts the process.
+    pub leases: Leases,
     pub metrics: JournalMetrics,
     /// Notified whenever the journal has no room for a frame.
     pub journal_full: Notifier,
@@ -37,15 +40,19 @@ impl Storage {
             DeadLetters::open(store.clone(), settings.dead_letters.max_size.0, metrics.dead_letters())?;
         let readers = Arc::new(Mutex::new(Vec::<Notifier>::new()));
         let journal_full = Notifier::default();
-        let on_event = {
+        let wake_readers = {
             let readers = readers.clone();
+            move || {
+                for reader in readers.lock().iter() {
+                    reader.notify();
+                }
+            }
+        };
+        let leases = Leases::new(wake_readers.clone());
+        let on_event = {
             let journal_full = journal_full.clone();
             move |event| match event {
-                JournalEvent::Synced => {
-                    for reader in readers.lock().iter() {
-                        reader.notify();
-                    }
-                }
+                JournalEvent::Synced => wake_readers(),
                 JournalEvent::Full => journal_full.notify(),
             }
         };
@@ -57,7 +64,7 @@ impl Storage {
             metrics.journal(),
             on_event,
         )?;
-        Ok(Self { store, dead_letters, journal, metrics: metrics.journal(), journal_full, readers })
+        Ok(Self { store, dead_letters, journal, leases, metrics: metrics.journal(), journal_full, readers })
     }
 
     /// Returns a notifier that wakes its holder after each sync of the journal.

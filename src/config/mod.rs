@@ -172,7 +172,7 @@ impl Config {
         }
         let can_wait =
             !self.sources.is_empty() && self.sources.values().all(|source| source.capabilities().can_wait);
-        self.general.journal.resolve_when_full(can_wait);
+        self.general.journal.resolve_when_full(can_wait, self.has_leases())?;
         self.feedback = loops::check(self)?.into();
         Ok(())
     }
@@ -202,6 +202,11 @@ impl Config {
             }
         }
         stages
+    }
+
+    /// Whether any source has a `state_topic`, so that this process is one of several workers.
+    pub fn has_leases(&self) -> bool {
+        self.sources.values().any(|source| source.has_leases())
     }
 
     pub fn takes_alerts(&self, sink: &str) -> bool {

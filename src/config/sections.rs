@@ -170,9 +170,21 @@ impl JournalSettings {
     }
 
     /// Sets the policy in effect. By default, the journal blocks only if all sources can wait.
-    pub(super) fn resolve_when_full(&mut self, sources_can_wait: bool) {
-        let default = if sources_can_wait { WhenFull::Block } else { WhenFull::DropOldest };
+    /// It must block where a source has leases, whose offsets would otherwise pass the dropped points.
+    pub(super) fn resolve_when_full(
+        &mut self,
+        sources_can_wait: bool,
+        has_leases: bool,
+    ) -> Result<(), Invalid> {
+        let default = if sources_can_wait || has_leases { WhenFull::Block } else { WhenFull::DropOldest };
         self.when_full = self.stated_when_full.unwrap_or(default);
+        if has_leases && self.when_full == WhenFull::DropOldest {
+            return Err(Invalid::new(
+                "journal.when_full",
+                "must be block with a `state_topic`, since Kafka keeps the backlog",
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -110,9 +110,23 @@ impl Config {
             ));
         }
         let partitioned = fitting.iter().filter(|source| source.capabilities().is_partitioned);
-        if trigger.analysis.joins_devices && partitioned.clone().next().is_some() {
+        let has_leases = fitting.iter().any(|source| source.has_leases());
+        if has_leases
+            && fitting.len() > 1
+            && (trigger.analysis.joins_devices || trigger.logic.alert.is_some())
+        {
             warnings.push(
-                "its `group_by` or `latest` sees only the partitions of one worker, so it is right only with a single worker".into(),
+                "it has a state for each partition of a source with a `state_topic`, which the points of its other sources do not reach; set its `sources`".into(),
+            );
+        } else if has_leases && trigger.analysis.joins_devices {
+            if !fitting.iter().all(|source| source.has_key_depth()) {
+                warnings.push(
+                    "its `group_by` or `latest` sees only one partition; set `key_depth` on the sink that fills the topic, and on this source".into(),
+                );
+            }
+        } else if trigger.analysis.joins_devices && partitioned.clone().next().is_some() {
+            warnings.push(
+                "its `group_by` or `latest` sees only the partitions of one worker, so it is right only with a single worker, or with `key_depth` on the sink that fills the topic".into(),
             );
         }
         let topics = partitioned.filter_map(|source| source.subscription()).map(|one| one.topics.len());

@@ -14,7 +14,8 @@ use foldhash::HashMap;
 use super::memory::{Allocation, SinkMemory};
 use crate::codec::{Format, Template};
 use crate::config::QueueSettings;
-use crate::model::{Batch, Precision};
+use crate::lease::Lease;
+use crate::model::{Batch, PartitionId, Precision};
 use crate::sink::{Encoder, Message, SeriesRun};
 use crate::store::Position;
 
@@ -33,8 +34,10 @@ const MAX_SETTLED_BYTES: usize = 256 << 10;
 const MAX_LAST_ROWS: usize = 4096;
 
 /// Consecutive points from one batch.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 struct PointRun {
+    /// The lease that the batch came under, if any.
+    lease: Option<Arc<Lease>>,
     /// The batch's position, with the cell left at zero.
     batch: Position,
     points: usize,
@@ -42,6 +45,13 @@ struct PointRun {
     received: SystemTime,
     /// When the points entered the queue.
     queued: Instant,
+}
+
+impl PointRun {
+    /// Whether the run's partition has left this process, so that its points must not be sent.
+    fn is_revoked(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| !lease.is_live())
+    }
 }
 
 /// One point in a queue. Its encoded form is in the buffer's `text`.
@@ -63,6 +73,7 @@ pub struct Oldest {
     pub received: SystemTime,
     /// When the point entered the queue.
     pub queued: Instant,
+    pub lease: Option<PartitionId>,
 }
 
 /// The part of a batch that a queue is offered.
@@ -74,6 +85,7 @@ pub struct Offer<'a> {
     /// When the source read the batch.
     pub received: SystemTime,
     pub now: Instant,
+    pub lease: Option<&'a Arc<Lease>>,
 }
 
 /// The points of one queue, in journal order.
@@ -102,6 +114,10 @@ pub struct QueueBuffer {
     /// Set if the last fill ended because the sink had no memory left.
     /// Holds the time at which the source read the point that was not taken.
     short_of_memory: Option<SystemTime>,
+    /// The points that were queued up to this time do not linger.
+    flushed_until: Option<Instant>,
+    /// Whether any run has had a lease.
+    has_leases: bool,
     /// Whether the sender has ended, so that the queue takes no more points.
     is_closed: bool,
     /// The time of each device's last row, by the checksum of the device and its measurements.
@@ -135,6 +151,8 @@ impl QueueBuffer {
             floor: 0,
             awaited: false,
             short_of_memory: None,
+            flushed_until: None,
+            has_leases: false,
             is_closed: false,
             last_rows: HashMap::default(),
             recorded: Allocation::default(),
@@ -230,6 +248,43 @@ impl QueueBuffer {
         self.len() >= self.settings.batch_size || self.bytes() >= self.settings.batch_bytes
     }
 
+    /// Ends the linger of the points that are queued now. Returns whether there are any.
+    pub fn flush(&mut self) -> bool {
+        self.flushed_until = self.runs.back().map(|run| run.queued);
+        self.flushed_until.is_some()
+    }
+
+    /// Whether the first point is to be sent without waiting for more.
+    pub fn is_due(&self) -> bool {
+        self.has_full_batch() || self.runs.front().is_some_and(|run| Some(run.queued) <= self.flushed_until)
+    }
+
+    pub fn starts_with_revoked(&self) -> bool {
+        self.runs.front().is_some_and(PointRun::is_revoked)
+    }
+
+    /// Drops the first points if their partition has left this process, and returns how many.
+    pub fn drop_revoked(&mut self) -> usize {
+        let count = self.runs.iter().take_while(|run| run.is_revoked()).map(|run| run.points).sum();
+        self.pop(count);
+        count
+    }
+
+    /// Lowers a number of points, so that none after the first run is of a partition that has left.
+    fn before_revoked(&self, max_points: usize) -> usize {
+        let mut points = 0;
+        for run in self.runs.iter().take_while(|_| self.has_leases) {
+            if points >= max_points {
+                break;
+            }
+            if points > 0 && run.is_revoked() {
+                return points;
+            }
+            points += run.points;
+        }
+        max_points
+    }
+
     /// Takes the offered points until the queue is full or has grown by `room` bytes.
     /// If it stops early, it returns the position after the last point that it took.
     ///
@@ -298,7 +353,14 @@ impl QueueBuffer {
     /// Records that the queue's last `points` points came from the offered batch.
     fn push_run(&mut self, offer: &Offer<'_>, points: usize) {
         let batch = Position { cell: 0, ..offer.from };
-        self.runs.push_back(PointRun { batch, points, received: offer.received, queued: offer.now });
+        self.has_leases |= offer.lease.is_some();
+        self.runs.push_back(PointRun {
+            lease: offer.lease.cloned(),
+            batch,
+            points,
+            received: offer.received,
+            queued: offer.now,
+        });
         if self.encoder.keeps_series() {
             self.shapes.push_back(offer.batch.shape().into());
             self.shapes_len += offer.batch.shape().len();
@@ -323,6 +385,7 @@ impl QueueBuffer {
             position: Position { cell: point.cell, ..run.batch },
             received: run.received,
             queued: run.queued,
+            lease: run.lease.as_ref().map(|lease| lease.id),
         })
     }
 
@@ -335,6 +398,7 @@ impl QueueBuffer {
     /// Copies the first points into a message: at least one, and then as many as the limits allow.
     /// Unless `may_cut_row`, a first row that is wider than `max_points` goes whole.
     pub fn begin_send(&mut self, max_points: usize, max_len: usize, may_cut_row: bool) -> Option<Message> {
+        let max_points = self.before_revoked(max_points);
         let (lens, bytes) =
             self.measure_message(max_points, max_len.min(self.settings.batch_bytes), may_cut_row);
         if bytes == 0 {
@@ -346,6 +410,10 @@ impl QueueBuffer {
         let series = self.series_of_first(lens.len());
         let mut message = Message::new(self.encoder, buffer, objects, lens, series);
         message.max_len = self.settings.batch_bytes;
+        if self.has_leases && self.encoder.json_format() == Some(Format::Alerts) {
+            let leases = self.runs.iter().flat_map(|run| std::iter::repeat_n(run.lease.clone(), run.points));
+            message.leases = leases.take(message.points()).collect();
+        }
         if self.has_costly_memory() {
             self.last_body = message.memory();
         }
@@ -457,7 +525,7 @@ impl QueueBuffer {
         self.text = self.text.get(self.text_start..).unwrap_or_default().to_vec();
         self.text_start = 0;
         self.points = self.points.iter().copied().collect();
-        self.runs = self.runs.iter().copied().collect();
+        self.runs = self.runs.drain(..).collect();
         self.shapes = self.shapes.drain(..).collect();
         self.last_body = Bytes::new();
     }

@@ -13,6 +13,7 @@ use super::reader_groups::{GroupId, ReaderGroups};
 use super::route::{Filled, Queue, Route, device_hash, queue_of};
 use crate::codec::Template;
 use crate::journal::{Frame, Journal, JournalReader, ReadResult};
+use crate::lease::Leases;
 use crate::model::Batch;
 use crate::store::{Position, RouteName, RouteProgress};
 
@@ -56,6 +57,7 @@ pub struct Dispatcher {
     /// Renders points. Its style is set for each route in turn.
     template: Template,
     pace: Pace,
+    pub leases: Leases,
 }
 
 #[expect(clippy::indexing_slicing, reason = "spans, routes and queues are numbered by their places here")]
@@ -74,6 +76,7 @@ impl Dispatcher {
             room_signals,
             template: Template::default(),
             pace: Pace::default(),
+            leases: Leases::default(),
         }
     }
 
@@ -152,6 +155,12 @@ impl Dispatcher {
     /// A queue that becomes full leaves the group, together with the other queues of its route.
     fn dispatch(&mut self, group: GroupId, frame: &Frame, first_batch: u32, now: Instant) {
         let Some(addressed_routes) = self.matcher.addressed_routes(frame) else { return };
+        let mut lease = None;
+        if frame.partition_id.is_leased() {
+            // The points of a lease that has ended are its partition's next owner's to deliver.
+            let Some(live) = self.leases.live(frame.partition_id) else { return };
+            lease = Some(live);
+        }
         for (at, batch) in batches_with_positions(frame, first_batch) {
             let matches = self.matcher.matches(&batch);
             let device_hash = device_hash(batch.device());
@@ -161,7 +170,14 @@ impl Dispatcher {
                 let Some(from) = self.first_unsettled(route, device_hash, start, at) else { continue };
                 self.template.style =
                     self.routes[route].route.settings.style_for(&frame.kind, frame.precision);
-                let offer = Offer { batch: &batch, columns, from, received: frame.received, now };
+                let offer = Offer {
+                    batch: &batch,
+                    columns,
+                    from,
+                    received: frame.received,
+                    now,
+                    lease: lease.as_ref(),
+                };
                 let Filled { bytes, full_at, awaits_memory } =
                     self.queues[queue].fill(&offer, &mut self.template);
                 if awaits_memory {

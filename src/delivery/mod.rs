@@ -21,6 +21,7 @@ pub mod sender;
 pub mod sink_handle;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -73,6 +74,8 @@ impl Delivery {
         let room = RoomSignal { queues: room_sender, notifier: notifier.clone() };
         let routes = Routes::new(room, storage, metrics);
         let dispatcher = Arc::new(Mutex::new(Dispatcher::new(storage.journal.clone(), room_signals)));
+        dispatcher.lock().leases = storage.leases.clone();
+        storage.leases.set_delivery(Box::new(view::DispatcherView(Arc::downgrade(&dispatcher))));
         let stop = CancellationToken::new();
         let thread = std::thread::Builder::new().name("dispatcher".into()).spawn({
             let dispatcher = dispatcher.clone();

@@ -15,6 +15,7 @@ use super::retry::{Action, RetryState};
 use super::route::Queue;
 use super::sink_handle::SinkHandle;
 use crate::metrics::{Mirrored, Warning};
+use crate::model::PartitionId;
 use crate::net;
 use crate::sink::{Failure, Message, RateLimiter, Turn};
 use crate::store::{DeadLetter, DeadLetters, Origin, Position};
@@ -168,7 +169,7 @@ impl Sender {
         }
         match action {
             Action::Halve => Attempt::Halved,
-            Action::DeadLetter => match self.dead_letter(message, &failure).await {
+            Action::DeadLetter => match self.dead_letter(message, oldest.lease, &failure).await {
                 Ok(()) => {
                     *retry = retry.settled(points);
                     Attempt::Settled(points)
@@ -217,11 +218,23 @@ impl Sender {
             return Next::End;
         }
         let mut buffer = self.queue.buffer.lock();
+        while buffer.starts_with_revoked() {
+            drop(buffer);
+            self.queue.release(|buffer| {
+                self.queue.route.metrics.handed_over.inc_by(buffer.drop_revoked() as u64);
+                0
+            });
+            buffer = self.queue.buffer.lock();
+            // A failure to send points that are no longer ours says nothing more.
+            if buffer.len() == 0 {
+                self.sink_handle.clear_failure(&self.queue);
+            }
+        }
         let Some(oldest) = buffer.oldest() else {
             return Next::Wait(buffer.has_costly_memory().then(|| Instant::now() + IDLE_AFTER));
         };
         let due = Instant::from_std(oldest.queued) + self.queue.route.settings.queues.linger;
-        if !buffer.has_full_batch() && phase == Phase::Running && due > Instant::now() {
+        if !buffer.is_due() && phase == Phase::Running && due > Instant::now() {
             return Next::Wait(Some(due));
         }
         let sink = self.sink_handle.current();
@@ -243,7 +256,12 @@ impl Sender {
     }
 
     /// Stores a refused point. The error says why the point must be held instead.
-    async fn dead_letter(&self, message: &Message, failure: &Failure) -> Result<(), Failure> {
+    async fn dead_letter(
+        &self,
+        message: &Message,
+        lease: Option<PartitionId>,
+        failure: &Failure,
+    ) -> Result<(), Failure> {
         let cause = failure.cause();
         let hold = |why: &str| Failure::Hold { cause: format!("{cause}, and {why}") };
         if !self.sink_handle.may_dead_letter() {
@@ -254,6 +272,7 @@ impl Sender {
             origin: Origin::Route { trigger: name.trigger.clone(), sink: name.sink.clone() },
             reason: failure.in_full(),
             payload: self.sink_handle.dead_letter(message),
+            lease,
         };
         let ids = self.dead_letters.add(vec![letter]).await.map_err(|cause| hold(&format!("{cause:#}")))?;
         let id = ids

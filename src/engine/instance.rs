@@ -9,12 +9,13 @@ use tracing::{error, warn};
 
 use super::cursor::Cursor;
 use super::output::{self, JournalOutput};
+use super::partitions::PartitionStages;
 use super::versions::{StageVersions, Version};
 use super::worker::WorkerSetup;
-use crate::journal::{Checkpoints, Frame};
+use crate::journal::{Checkpoints, Frame, Tick};
+use crate::lease::Lease;
 use crate::metrics::Mirrored;
-use crate::model::Micros;
-use crate::source::Watermarks;
+use crate::model::{Micros, PartitionId};
 use crate::store::StageChange;
 use crate::trigger::{Arrival, Stage, StageContext, StageDefinition};
 
@@ -40,11 +41,13 @@ pub struct StageInstance {
     /// Present while the stage is set aside, which means that it does not run but keeps its state and
     /// backlog.
     set_aside: Option<SetAsideGuard>,
-    /// The reason why the state could not be migrated to the next definition.
+    /// The reason why the state could not be migrated to the next definition, or a lease's not be restored.
     migration_failure: Option<String>,
     /// One stage for each version, or `None` for a version that removes the stage. The first one runs.
     stages: VecDeque<Option<Stage>>,
-    /// The start that the first stage gets if any input is left for it.
+    /// The running version's stage for each lease. The stage in `stages` takes only the points without one.
+    pub partitions: PartitionStages,
+    /// The start that the first stage gets if any input comes for it.
     deferred_start: Option<Arrival>,
     /// The offset up to which the outputs for all frames were in the journal when the instance was loaded.
     emitted_until: u64,
@@ -64,6 +67,7 @@ impl StageInstance {
             set_aside: None,
             migration_failure: None,
             stages: VecDeque::new(),
+            partitions: PartitionStages::default(),
             deferred_start: None,
             has_output: false,
             has_switched: false,
@@ -144,7 +148,8 @@ impl StageInstance {
 
     /// Returns the reason why the stage can no longer run, if there is one.
     fn failure(&self) -> Option<&str> {
-        self.migration_failure.as_deref().or_else(|| self.stages.front()?.as_ref()?.failure())
+        let of_stage = || self.stages.front()?.as_ref()?.failure();
+        self.migration_failure.as_deref().or_else(of_stage).or_else(|| self.partitions.failure())
     }
 
     /// Sets the stage aside if it has failed, unless the worker is aborted.
@@ -179,6 +184,7 @@ impl StageInstance {
         }
         self.set_aside = Some(SetAsideGuard { gauges });
         self.stages = VecDeque::new();
+        self.partitions = PartitionStages::default();
         self.migration_failure = None;
     }
 
@@ -239,7 +245,45 @@ impl StageInstance {
         Some(next.from)
     }
 
-    /// Runs `work`, which belongs to `frame`, on the running stage.
+    /// Begins to run the stage for a lease of a source that it reads, unless it does already.
+    pub fn take_up(&mut self, lease: &Arc<Lease>, setup: &WorkerSetup, output: &mut JournalOutput) {
+        let name = &self.stage_versions.name;
+        if self.partitions.has(lease.id)
+            || !lease.is_live()
+            || !setup.storage.leases.is_read_by(&lease.source, name)
+        {
+            return;
+        }
+        // A state that cannot be restored must not keep a trigger from being mended or dropped.
+        let has_successor = self.next_switch().is_some();
+        if let Some(Some(base)) = self.stages.front_mut() {
+            self.migration_failure =
+                self.partitions.take_up(lease, (name, base), has_successor, setup, output).err();
+            self.set_aside_if_failed(setup);
+        }
+    }
+
+    /// Gives a tick to the running stage, and to that of each lease.
+    pub fn tick(&mut self, frame: &Frame, tick: &Tick, setup: &WorkerSetup, output: &mut JournalOutput) {
+        let stays_unstarted = self.deferred_start.is_some() && self.reads_only_leases(tick, setup);
+        let deferred_start = self.deferred_start.take_if(|_| stays_unstarted);
+        output.partition_id = PartitionId::UNKNOWN;
+        self.process(frame, output, |stage, output| stage.tick(tick, output));
+        self.deferred_start = deferred_start;
+        self.partitions.tick(tick, output);
+        output.partition_id = PartitionId::UNKNOWN;
+        output.take_has_output();
+    }
+
+    /// Whether all of the stage's points come under leases, so that its own stage has nothing to start for.
+    fn reads_only_leases(&self, tick: &Tick, setup: &WorkerSetup) -> bool {
+        let Some(Some(stage)) = self.stages.front() else { return false };
+        let mut sources =
+            tick.iter().filter(|(source, snapshot)| stage.definition.listens_to(source, snapshot)).peekable();
+        sources.peek().is_some() && sources.all(|(source, _)| setup.storage.leases.is_leased(source))
+    }
+
+    /// Runs `work`, which belongs to `frame`, on the running stage or on that of the frame's lease.
     /// The output is muted if the journal has the outputs for that frame already.
     pub fn process(
         &mut self,
@@ -247,6 +291,14 @@ impl StageInstance {
         output: &mut JournalOutput,
         work: impl FnOnce(&mut Stage, &mut JournalOutput),
     ) {
+        if frame.partition_id.is_leased() {
+            if let Some(stage) = self.partitions.stage(frame.partition_id) {
+                work(stage, output);
+            }
+            // No frame of a lease is read twice, so its outputs need no checkpoint.
+            output.take_has_output();
+            return;
+        }
         if let Some(arrival) = self.deferred_start.take()
             && let Some(stage) = self.stage()
         {
@@ -263,7 +315,10 @@ impl StageInstance {
     /// Flushes the stage. If it had outputs for the frame, a checkpoint in the journal records that they are
     /// complete.
     pub fn end_frame(&mut self, frame: &Frame, output: &mut JournalOutput) {
-        self.process(frame, output, |stage, output| stage.flush(output));
+        // A stage that has only had a tick is flushed already, and may be one that is not to start.
+        if self.deferred_start.is_none() || frame.partition_id.is_leased() {
+            self.process(frame, output, |stage, output| stage.flush(output));
+        }
         let had_output = std::mem::take(&mut self.has_output);
         if had_output && self.failure().is_none() {
             output.checkpoint(&self.stage_versions.name, frame.end());
@@ -271,15 +326,17 @@ impl StageInstance {
     }
 
     /// Starts the running stage. If another version follows, the start is deferred until the stage gets
-    /// input, so that a stage which is only there to be replaced is never started.
-    pub fn start(&mut self, clock: Micros, watermarks: &Watermarks, output: &mut JournalOutput) {
+    /// input, so that a stage which is only there to be replaced is never started. The same holds for a stage
+    /// whose points all come under leases.
+    pub fn start(&mut self, clock: Micros, setup: &WorkerSetup, output: &mut JournalOutput) {
         self.has_started = true;
         self.deferred_start = None;
-        let has_successor = self.next_switch().is_some();
+        let is_deferred =
+            self.next_switch().is_some() || self.reads_only_leases(&setup.watermarks.tick(), setup);
         let Some(stage) = self.stage() else { return };
-        let precision = watermarks.precision(|source| stage.definition.sees(source));
+        let precision = setup.watermarks.precision(|source| stage.definition.sees(source));
         let arrival = Arrival::new(clock, precision);
-        if has_successor {
+        if is_deferred {
             self.deferred_start = Some(arrival);
         } else {
             stage.start(arrival, output);
@@ -288,22 +345,25 @@ impl StageInstance {
 
     /// Moves on to the version that holds at `position`, and migrates the state through each version on the
     /// way.
-    pub fn switch_version(&mut self, position: u64, watermarks: &Watermarks, output: &mut JournalOutput) {
+    pub fn switch_version(&mut self, position: u64, setup: &WorkerSetup, output: &mut JournalOutput) {
         while self.next_switch().is_some_and(|switch| switch <= position)
             && let Some(next) = self.stage_versions.versions.get(1)
         {
             let clock = next.clock;
+            let mut migrated = self.partitions.migrate(next.definition.as_ref(), clock, setup, output);
+            output.partition_id = PartitionId::UNKNOWN;
             output.is_muted = next.from < self.emitted_until;
-            if let Some(Some(old)) = self.stages.pop_front()
-                && let Err(cause) = old.migrate(self.stage(), clock, output)
-            {
+            if let Some(Some(old)) = self.stages.pop_front() {
+                migrated = migrated.and_then(|()| old.migrate(self.stage(), clock, output));
+            }
+            if let Err(cause) = migrated {
                 self.migration_failure =
                     Some(format!("its new definition cannot take over its state: {cause}"));
                 output.is_muted = false;
                 return;
             }
             self.stage_versions.versions.pop_front();
-            self.start(clock, watermarks, output);
+            self.start(clock, setup, output);
             self.has_switched = true;
             output.is_muted = false;
         }
@@ -336,7 +396,7 @@ impl StageInstance {
 
 /// Whether `latest` can read any of the state that `former` saved. That takes a trigger with the same name
 /// and the same kind of logic in both, since rules and scripts cannot read each other's state.
-fn can_read_state_of(latest: &StageDefinition, former: &StageDefinition) -> bool {
+pub(super) fn can_read_state_of(latest: &StageDefinition, former: &StageDefinition) -> bool {
     latest.triggers().iter().any(|new| {
         former
             .triggers()

@@ -80,6 +80,12 @@ impl JournalOutput {
         }
     }
 
+    /// Prepares for outputs of a lease that no frame has caused.
+    pub fn begin_for(&mut self, lease: PartitionId) {
+        self.partition_id = lease;
+        self.received = SystemTime::now();
+    }
+
     /// Returns whether there was an output or a dead letter since the last call.
     pub fn take_has_output(&mut self) -> bool {
         std::mem::take(&mut self.has_output)
@@ -166,7 +172,12 @@ pub fn failed_points_letter(
     points: &Batches,
 ) -> DeadLetter {
     let payload = Template::of_changes(precision).message(points).into();
-    DeadLetter { origin: Origin::Trigger { trigger: trigger.into(), precision, before }, reason, payload }
+    DeadLetter {
+        origin: Origin::Trigger { trigger: trigger.into(), precision, before },
+        reason,
+        payload,
+        lease: None,
+    }
 }
 
 impl Output for JournalOutput {
@@ -190,7 +201,9 @@ impl Output for JournalOutput {
         }
         self.has_output = true;
         let before = if self.source.is_empty() { None } else { Some(self.source.clone()) };
-        self.letters.push(failed_points_letter(trigger, before, reason, precision, points));
+        let lease = Some(self.partition_id).filter(|id| id.is_leased());
+        self.letters
+            .push(DeadLetter { lease, ..failed_points_letter(trigger, before, reason, precision, points) });
         if self.letters.len() >= MAX_WAITING_LETTERS {
             self.store_letters();
         }

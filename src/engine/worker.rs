@@ -10,6 +10,7 @@ use tracing::error;
 use super::command::{SharedCommand, WorkerCommand};
 use super::cursor::{Cursor, Cursors};
 use super::instance::StageInstance;
+use super::leases::LeaseWatch;
 use super::output::JournalOutput;
 use super::versions::StageVersions;
 use crate::journal::{Frame, FrameKind, JournalReader, PendingFrame, ReadResult, SyncAck, Tick};
@@ -96,6 +97,7 @@ pub struct Worker {
     has_unsaved: bool,
     /// A checkpoint that could not be saved, and is to be tried again.
     failed_checkpoint: Option<Checkpoint>,
+    lease_watch: LeaseWatch,
     failures: Throttle,
 }
 
@@ -147,6 +149,7 @@ impl Worker {
             checkpoint_due: Instant::now(),
             has_unsaved: true,
             failed_checkpoint: None,
+            lease_watch: LeaseWatch::default(),
             failures: Throttle::default(),
             setup,
         }
@@ -157,7 +160,7 @@ impl Worker {
         let now = clock_at(SystemTime::now());
         for instance in &mut self.instances {
             if !instance.has_started {
-                instance.start(now, &self.setup.watermarks, &mut self.output);
+                instance.start(now, &self.setup, &mut self.output);
             }
         }
         let outcome = self.work(command);
@@ -173,7 +176,7 @@ impl Worker {
     fn work(&mut self, command: &SharedCommand) -> RunOutcome {
         while !self.setup.context.abort.is_cancelled() {
             let position = self.setup.cursor.next();
-            self.switch_versions(position);
+            self.reach(position);
             // The command is read before the journal. In the other order, a frame could arrive between an
             // empty read and `Finish`, and would stay unread.
             let may_finish = match command.get() {
@@ -235,7 +238,7 @@ impl Worker {
 
     /// Gives a frame to the stages that take it, and appends their outputs to the journal.
     fn process_frame(&mut self, frame: &Frame) {
-        self.switch_versions(frame.offset);
+        self.reach(frame.offset);
         self.hold_watermark_at(Some(clock_at(frame.received)));
         self.output.received = frame.received;
         self.output.partition_id = frame.partition_id;
@@ -263,11 +266,10 @@ impl Worker {
     /// instances.
     fn process_tick(&mut self, frame: &Frame, tick: &Tick) -> BTreeSet<usize> {
         self.has_tick_ahead = false;
-        self.output.partition_id = PartitionId::UNKNOWN;
         let mut used = BTreeSet::new();
         for (index, instance) in self.instances.iter_mut().enumerate() {
             if instance.awaits(frame) {
-                instance.process(frame, &mut self.output, |stage, output| stage.tick(tick, output));
+                instance.tick(frame, tick, &self.setup, &mut self.output);
                 used.insert(index);
             }
         }
@@ -293,14 +295,24 @@ impl Worker {
         used
     }
 
+    /// Does what is due before the frame at `position`: changes of version, leases and barriers.
+    fn reach(&mut self, position: u64) {
+        self.switch_versions(position);
+        if self.lease_watch.serve(position, &mut self.instances, &self.setup, &mut self.output) {
+            self.timers_due = self.timers_due.min(Instant::now() + TIMER_RESOLUTION);
+        }
+    }
+
     /// Moves each instance on to the version that holds at `position`. A switch makes a checkpoint and a
     /// check of the timers due at once.
     fn switch_versions(&mut self, position: u64) {
         if self.next_switch.is_some_and(|switch| switch <= position) {
             self.output.received = SystemTime::now();
             for instance in &mut self.instances {
-                instance.switch_version(position, &self.setup.watermarks, &mut self.output);
+                instance.switch_version(position, &self.setup, &mut self.output);
             }
+            // A stage that has come back after its removal must take the leases up.
+            self.lease_watch = LeaseWatch::default();
             self.next_switch = self.instances.iter().filter_map(StageInstance::next_switch).min();
             self.has_unsaved = true;
             self.checkpoint_due = Instant::now();
@@ -341,6 +353,18 @@ impl Worker {
                 needs_tick = true;
             } else if due <= now {
                 ask_for_watermarks(&stage.definition, &tick, &self.setup.watermarks);
+            }
+        }
+        for (due, source, watermark) in
+            self.instances.iter_mut().flat_map(|instance| instance.partitions.timers(&tick))
+        {
+            earliest = earliest.min(due);
+            if watermark.is_some_and(|watermark| due <= watermark.until) {
+                needs_tick = true;
+            } else if due <= now
+                && let Some(tracker) = self.setup.watermarks.of(source)
+            {
+                tracker.ask();
             }
         }
         let is_tick_unsynced = self
@@ -384,6 +408,10 @@ impl Worker {
                     let is_removed = change.forgets && change.cursor.is_none();
                     if is_removed {
                         self.output.remove_checkpoint(&change.stage);
+                        self.setup
+                            .storage
+                            .leases
+                            .remove_stage(&change.stage, self.setup.storage.journal.head());
                     }
                 }
                 self.has_unsaved = checkpoint.position < position;
@@ -400,6 +428,7 @@ impl Worker {
     /// Tells each stage that the run ends, and saves all state.
     fn stop(&mut self, position: u64) {
         self.output.received = SystemTime::now();
+        self.output.partition_id = PartitionId::UNKNOWN;
         let now = clock_at(self.output.received);
         for stage in self.instances.iter_mut().filter_map(StageInstance::stage) {
             stage.stop(now, &mut self.output);

@@ -8,8 +8,8 @@
 //! payload:
 //!   u8   format version
 //!   i64  when the source read the first point, in microseconds since the epoch
-//!   u8   timestamp precision
-//!   u32  the partition that it came from, or 0
+//!   u8   timestamp precision. The top bit is set if the frame belongs to a lease
+//!   u32  the partition that it came from, or 0. For a lease, its id as a u64
 //!   prefixed  the source's name
 //!   prefixed  the `FrameKind`, as postcard
 //!   u32 count, count × (prefixed key, prefixed value): checkpoints
@@ -24,11 +24,14 @@ use super::{FrameKind, Tick};
 use crate::model::{Batch, Batches, PartitionId, Precision, Reader, Short, batches, clock_at, put_prefixed};
 
 pub const VERSION: u8 = 3;
-/// The formats that can be read. Format 2 differs only in that no batch has a layout.
+/// The formats that can be read. Format 2 differs only in that no batch has a layout, and no frame a lease.
 pub const READABLE_VERSIONS: RangeInclusive<u8> = 2..=VERSION;
 pub const HEADER_LEN: usize = 16;
 /// The bit of a header's offset that is set if the frame before it had yet to be synced.
 const FOLLOWS_UNSYNCED: u64 = 1 << 63;
+
+/// The bit of a payload's precision that is set if the frame belongs to a lease.
+const LEASED: u8 = 0x80;
 
 /// The positions from which sources resume, under keys of their choosing. A later value replaces an earlier
 /// one, and an empty value removes the key.
@@ -54,8 +57,13 @@ impl PendingFrame {
         bytes.resize(HEADER_LEN, 0);
         bytes.push(VERSION);
         bytes.extend(clock_at(received).to_be_bytes());
-        bytes.push(precision as u8);
-        bytes.extend(partition_id.0.to_be_bytes());
+        if partition_id.is_leased() {
+            bytes.push(precision as u8 | LEASED);
+            bytes.extend(partition_id.0.to_be_bytes());
+        } else {
+            bytes.push(precision as u8);
+            bytes.extend((partition_id.0 as u32).to_be_bytes());
+        }
         put_prefixed(&mut bytes, source.as_bytes());
         put_prefixed(&mut bytes, &postcard::to_stdvec(kind).unwrap_or_default());
         bytes.extend((checkpoints.len() as u32).to_be_bytes());
@@ -174,10 +182,15 @@ impl<'a> Payload<'a> {
             return Err(Short);
         }
         let since_epoch = Duration::from_micros(reader.i64()?.unsigned_abs());
+        let precision = reader.u8()?;
         Ok(Self {
             received: UNIX_EPOCH.checked_add(since_epoch).ok_or(Short)?,
-            precision: Precision::from_code(reader.u8()?).ok_or(Short)?,
-            partition_id: PartitionId(reader.u32()?),
+            precision: Precision::from_code(precision & !LEASED).ok_or(Short)?,
+            partition_id: PartitionId(if precision & LEASED == 0 {
+                reader.u32()?.into()
+            } else {
+                reader.u64()?
+            }),
             source: str::from_utf8(reader.prefixed()?).map_err(|_| Short)?,
             kind: postcard::from_bytes(reader.prefixed()?).map_err(|_| Short)?,
             checkpoints: (0..reader.u32()?)

@@ -15,6 +15,7 @@ pub struct RouteMetrics {
     pub retried: IntCounter,
     pub dead_lettered: IntCounter,
     pub dropped_journal_full: IntCounter,
+    pub handed_over: IntCounter,
     pub queue_depth: IntGauge,
     pub lag_seconds: Gauge,
     pub lag_bytes: IntGauge,
@@ -44,6 +45,10 @@ impl Metrics {
             dropped_journal_full: route
                 .reason("journal_full")
                 .counter("points_dropped_total", "Matched points that will never be delivered."),
+            handed_over: route.counter(
+                "points_handed_over_total",
+                "Queued points that were left to their partition's next owner.",
+            ),
             queue_depth: route.gauge("queue_depth", "Points queued in memory or being sent."),
             lag_seconds: route.register(lag, Gauge::with_opts),
             lag_bytes: route

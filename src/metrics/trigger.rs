@@ -1,8 +1,11 @@
 //! The metrics of triggers and of their stages.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use prometheus::{IntCounter, IntGauge};
 
-use super::{LastError, Metrics, Mirrored, Warnings};
+use super::{LastError, Merges, Metrics, Mirrored, Warnings};
 
 /// Why a trigger's logic left out a point or a window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,6 +44,8 @@ pub struct TriggerMetrics {
     pub expired: IntCounter,
     /// How many instances of the trigger's stage are set aside.
     pub set_aside: Mirrored<u32>,
+    /// Notices a group whose series come from several partitions, each of which can have a state of its own.
+    pub group_partitions: Arc<Mutex<Merges>>,
     pub warnings: Warnings,
     pub last_error: LastError,
 }
@@ -130,6 +135,7 @@ impl Metrics {
             evicted_for_room: evictions("max_size"),
             expired: evictions("expired"),
             set_aside: self.trigger_set_aside(name),
+            group_partitions: Arc::default(),
             warnings: self.warnings("trigger", name),
             last_error: trigger.last_error(),
         }

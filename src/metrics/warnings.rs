@@ -33,6 +33,7 @@ pub enum Warning {
     Replaced,
     LongGap,
     MissingGroup,
+    SplitGroup,
     Merged,
     MergedAlerts,
     ExpectedSeries,
@@ -144,6 +145,11 @@ impl Warning {
                 "missing_group",
                 "`group_by` is NULL for a series, which shares its group with all such series",
                 "narrow `path`, or give a default with coalesce()",
+            ),
+            Self::SplitGroup => (
+                "split_group",
+                "a group has series in two Kafka partitions, which give a partial result each unless one worker without a `state_topic` has both",
+                "set `key_depth` on the sink that fills the topic, so that a group's devices share a key",
             ),
             Self::Merged => (
                 "merged",

@@ -2,21 +2,41 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Micros;
+use super::{Micros, path};
 
 /// Identifies a partition of one source's topic. The default stands for a source without partitions. Ids are
 /// stored, so the way they are computed never changes.
+///
+/// The lower half names the partition. The upper half is zero, unless the id is that of one lease of it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct PartitionId(pub u32);
+pub struct PartitionId(pub u64);
 
 impl PartitionId {
     /// The id for a timer's outputs, which say nothing about the partition on which their device's points
     /// arrive.
-    pub const UNKNOWN: Self = Self(u32::MAX);
+    pub const UNKNOWN: Self = Self(u32::MAX as u64);
 
     /// Computes a partition's id, which is never the default or [`Self::UNKNOWN`].
     pub fn of(source: &str, topic: &str, partition: i32) -> Self {
-        Self(crc32fast::hash(format!("{source}\0{topic}\0{partition}").as_bytes()).clamp(1, u32::MAX - 1))
+        Self(
+            crc32fast::hash(format!("{source}\0{topic}\0{partition}").as_bytes())
+                .clamp(1, u32::MAX - 1)
+                .into(),
+        )
+    }
+
+    /// Draws an id for a new lease of this partition.
+    pub fn leased(self) -> Self {
+        Self(self.stable().0 | u64::from(fastrand::u32(1..)) << 32)
+    }
+
+    pub fn is_leased(self) -> bool {
+        self != self.stable()
+    }
+
+    /// Returns the id of the partition itself, which is the same for all its leases.
+    pub fn stable(self) -> Self {
+        Self(self.0 & u64::from(u32::MAX))
     }
 }
 
@@ -29,6 +49,9 @@ pub struct Assignment {
     pub topics: Vec<(u32, Vec<u32>)>,
     /// The partitions that are not ours, ascending.
     pub foreign: Vec<PartitionId>,
+    /// How many nodes after `root` the records' keys have, if they are not whole devices. Only a lease sets this.
+    #[serde(skip)]
+    pub key_depth: Option<usize>,
 }
 
 impl Assignment {
@@ -37,8 +60,9 @@ impl Assignment {
         self.foreign.binary_search(&partition_id).is_ok()
     }
 
-    /// Whether a record with this key would go to a partition that is not ours, in every topic.
-    pub fn is_foreign_key(&self, key: &str) -> bool {
+    /// Whether a record of this device would go to a partition that is not ours, in every topic.
+    pub fn is_foreign_key(&self, device: &str) -> bool {
+        let key = self.key_depth.map_or(device, |depth| path::prefix(device, depth));
         let hash = murmur2(key.as_bytes()) & 0x7fff_ffff;
         let is_ours =
             |(count, ours): &(u32, Vec<u32>)| hash.checked_rem(*count).is_some_and(|n| ours.contains(&n));

@@ -38,6 +38,12 @@ pub fn split(path: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// Returns `root` and the first `depth` nodes after it, or the whole path if it has no more.
+pub fn prefix(path: &str, depth: usize) -> &str {
+    let len: usize = split(path).take(depth + 1).map(|node| node.len() + 1).sum();
+    path.get(..len.saturating_sub(1)).unwrap_or(path)
+}
+
 /// Splits a series into its device and its measurement.
 pub fn split_last(series: &str) -> (&str, &str) {
     let measurement = split(series).last().unwrap_or_default();

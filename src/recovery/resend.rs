@@ -12,6 +12,7 @@ use crate::codec::stream::{self, sparkplug::Delivery};
 use crate::config::Config;
 use crate::delivery::sink_handle::SinkHandle;
 use crate::journal::{Checkpoints, FrameKind, Journal, PendingFrame, SyncAck};
+use crate::lease::Leases;
 use crate::matching::Selection;
 use crate::metrics::{Metrics, PendingWarnings};
 use crate::model::{Batches, PartitionId, Precision};
@@ -32,6 +33,7 @@ pub struct Resender {
     /// nothing that it learns goes back to the source.
     decoders: BTreeMap<String, Decoder>,
     journal: Journal,
+    leases: Leases,
     metrics: Metrics,
     /// The sync acknowledgements of the letters that were given to the journal since [`Self::settle`].
     sync_acks: Vec<SyncAck>,
@@ -64,6 +66,7 @@ impl Topology {
             decoders: BTreeMap::new(),
             config,
             journal: self.storage.journal.clone(),
+            leases: self.storage.leases.clone(),
             metrics: self.metrics.clone(),
             sync_acks: Vec::new(),
         }
@@ -74,13 +77,19 @@ impl Resender {
     /// Gives a dead letter back to its origin.
     /// The letter may be removed once [`Self::settle`] has succeeded too.
     pub fn resend(&mut self, stored: &StoredLetter) -> Result<(), Kept> {
-        let DeadLetter { origin, payload, .. } = &stored.letter;
+        let DeadLetter { origin, payload, lease, .. } = &stored.letter;
+        let live = lease
+            .map(|lease| self.leases.live(lease).ok_or("its partition has gone to another worker"))
+            .transpose()?;
+        // The points go to the state of the partition that they came from.
+        let partition_id = lease.unwrap_or_default();
         match origin {
             Origin::Route { trigger, sink } => {
                 let sink_handle =
                     self.sink_handles.get(sink).ok_or_else(|| format!("there is no sink {sink} any more"))?;
                 let mut message =
                     Message::from_dead_letter(payload, sink_handle.encoder()).ok_or("it is damaged")?;
+                message.leases = vec![live; message.points()];
                 let sent = Handle::current().block_on(sink_handle.send(trigger, &mut message));
                 sent.map_err(|failure| Kept {
                     is_general: !failure.is_about_the_message(),
@@ -92,13 +101,19 @@ impl Resender {
                 let arrival = arrival.unwrap_or(stored.time.as_microsecond());
                 self.resend_to_source(
                     source,
+                    partition_id,
                     &stream::Message { topic, key: key.as_deref(), arrival, payload },
                 )
             }
             Origin::Trigger { trigger, precision, before } => {
                 let mut points = Decoded::default();
                 payload::decode(payload, &mut points)?;
-                self.resend_to_trigger(trigger, before.as_deref(), *precision, points.batches())
+                self.resend_to_trigger(
+                    trigger,
+                    before.as_deref(),
+                    (*precision, partition_id),
+                    points.batches(),
+                )
             }
         }
     }
@@ -110,7 +125,12 @@ impl Resender {
     }
 
     /// Decodes a message again with its source's current decoder, and writes the points to the journal.
-    fn resend_to_source(&mut self, source: &str, message: &stream::Message<'_>) -> Result<(), Kept> {
+    fn resend_to_source(
+        &mut self,
+        source: &str,
+        partition_id: PartitionId,
+        message: &stream::Message<'_>,
+    ) -> Result<(), Kept> {
         let settings = self.config.sources.get(source).and_then(|source| source.decoder());
         let writer = self.writers.get_mut(source);
         let (Some(settings), Some(writer)) = (settings, writer) else {
@@ -124,7 +144,7 @@ impl Resender {
         let metrics = self.metrics.broker_source(source);
         let mut warnings = PendingWarnings::default();
         let decoded = decoder.decode(message, Delivery::Resent, &mut warnings, &mut |part| {
-            writer.take_decoded(part, precision, PartitionId::default(), &metrics.source);
+            writer.take_decoded(part, precision, partition_id, &metrics.source);
             if writer.is_full()
                 && let Some(sync_ack) = writer.submit()
             {
@@ -146,7 +166,7 @@ impl Resender {
         &mut self,
         name: &str,
         before: Option<&str>,
-        precision: Precision,
+        origin: (Precision, PartitionId),
         points: &Batches,
     ) -> Result<(), Kept> {
         let trigger = self.config.triggers.get(name).filter(|trigger| match before {
@@ -170,7 +190,7 @@ impl Resender {
         let pending = PendingFrame::new(
             before.unwrap_or_default(),
             &frame_kind,
-            (precision, PartitionId::default()),
+            origin,
             SystemTime::now(),
             Checkpoints::new(),
             points,

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::dead_letter::put_layout;
 use super::{Encoder, SendNotes, TypedPoint};
 use crate::codec::{Format, Template};
+use crate::lease::Lease;
 use crate::matching::PathSet;
 use crate::model::{Alert, Batches, Point, PointWriter, Reader};
 
@@ -20,6 +21,8 @@ pub struct Message {
     pub max_len: usize,
     /// The trigger's path, for a sink that applies deletes. `None` if the trigger is gone.
     pub trigger_path: Option<Arc<PathSet>>,
+    /// The lease that each alert came under. It is empty for points, and where no source has leases.
+    pub leases: Vec<Option<Arc<Lease>>>,
     /// Tells this message from others with the same content. It stays the same for a retry.
     pub origin: u64,
     pub notes: Mutex<SendNotes>,
@@ -67,6 +70,7 @@ impl Message {
             encoder,
             max_len: usize::MAX,
             trigger_path: None,
+            leases: Vec::new(),
             origin: 0,
             notes: Mutex::default(),
             bytes: buffer.freeze(),

@@ -138,6 +138,11 @@ pub trait SinkConfig: Comparable + Debug + Send + Sync {
         false
     }
 
+    /// Whether the sink repeats firing alerts, and so must be told of those that come with a partition.
+    fn repeats_alerts(&self) -> bool {
+        false
+    }
+
     /// Whether the sink takes scripts' statements, and no points.
     fn takes_only_statements(&self) -> bool {
         false

@@ -9,9 +9,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::{QueryLock, SourceWriter};
 use crate::journal::Checkpoints;
+use crate::lease::Leases;
 use crate::metrics::Metrics;
 use crate::model::Precision;
-use crate::store::DeadLetters;
+use crate::store::{DeadLetters, Store};
 
 /// A source whose files have been read, and which is ready to run.
 ///
@@ -74,6 +75,9 @@ pub struct SourceContext {
     pub checkpoints: Checkpoints,
     /// Takes the messages that cannot be decoded.
     pub dead_letters: DeadLetters,
+    /// A source that keeps its partitions' state elsewhere begins its leases here, and caches that state in `store`.
+    pub leases: Leases,
+    pub store: Arc<Store>,
     /// The registry, from which [`Metrics::source`] gets this source's metrics.
     pub metrics: Metrics,
     /// Must be told when the source has started, or the process never becomes ready.

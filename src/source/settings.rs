@@ -138,6 +138,16 @@ pub trait SourceConfig: Comparable + Debug + Send + Sync {
         false
     }
 
+    /// Whether it keeps each partition's state with its server, so that all its points come under leases.
+    fn has_leases(&self) -> bool {
+        false
+    }
+
+    /// Whether it is told that its records are keyed by the first nodes of their devices.
+    fn has_key_depth(&self) -> bool {
+        false
+    }
+
     /// Returns the servers and topics that the source subscribes to, if it is a client of a broker.
     fn subscription(&self) -> Option<Subscription<'_>> {
         None

@@ -104,6 +104,11 @@ impl SourceWriter {
         CheckpointWriter { source: self.source.clone(), journal: self.journal.clone() }
     }
 
+    /// Whether the source's frames are addressed to its BEFORE triggers.
+    pub fn is_for_before_stage(&self) -> bool {
+        self.demand.borrow().frame_kind == FrameKind::BeforeInput
+    }
+
     pub fn wants_deletes(&self) -> bool {
         self.demand.borrow().paths.iter().any(|(_, kinds)| kinds.has(Kind::Delete))
     }

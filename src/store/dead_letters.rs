@@ -14,9 +14,10 @@ use parking_lot::Mutex;
 use redb::{ReadableTable, ReadableTableMetadata, Table, TableDefinition};
 use serde::{Deserialize, Serialize};
 
+use super::leased_letters::LetterChanges;
 use super::{META, Store};
 use crate::metrics::DeadLetterMetrics;
-use crate::model::Precision;
+use crate::model::{PartitionId, Precision};
 
 /// Maps a letter's id to its JSON description and its unchanged payload.
 const LETTERS: TableDefinition<u64, (&str, &[u8])> = TableDefinition::new("dead_letters");
@@ -83,10 +84,13 @@ pub struct DeadLetter {
     pub reason: String,
     #[serde(skip)]
     pub payload: Bytes,
+    /// The lease that the record came under, if any. The letter then goes where its partition goes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<PartitionId>,
 }
 
 /// A dead letter with the id and the time that it got when it was stored.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredLetter {
     #[serde(skip)]
     pub id: u64,
@@ -101,7 +105,8 @@ pub struct DeadLetters {
     store: Arc<Store>,
     max_size: Arc<AtomicU64>,
     /// The space in use as of the last transaction.
-    usage: Arc<Mutex<SpaceUsage>>,
+    pub(super) usage: Arc<Mutex<SpaceUsage>>,
+    pub(super) lease_changes: Arc<Mutex<BTreeMap<PartitionId, LetterChanges>>>,
     /// A lock that lets only one task at a time occupy a thread to wait for the disk.
     turn: Arc<tokio::sync::Mutex<()>>,
     metrics: DeadLetterMetrics,
@@ -109,7 +114,7 @@ pub struct DeadLetters {
 
 /// The bytes that the letters take, in total and by owner, and the next letter's id.
 #[derive(Clone, Default)]
-struct SpaceUsage {
+pub(super) struct SpaceUsage {
     next_id: u64,
     size: u64,
     by_owner: BTreeMap<Owner, u64>,
@@ -149,16 +154,24 @@ fn origin_and_len((description, payload): (&str, &[u8])) -> (Option<Origin>, u64
     (serde_json::from_str(description).ok(), (description.len() + payload.len()) as u64)
 }
 
+/// Returns the lease that a stored row's description names.
+fn lease_of(description: &str) -> Option<PartitionId> {
+    serde_json::from_str::<StoredLetter>(description).ok()?.letter.lease
+}
+
 impl DeadLetters {
     pub fn open(store: Arc<Store>, max_size: u64, metrics: DeadLetterMetrics) -> anyhow::Result<Self> {
         let letters = Self {
             store,
             max_size: Arc::new(max_size.into()),
             usage: Arc::default(),
+            lease_changes: Arc::default(),
             turn: Arc::default(),
             metrics,
         };
         letters.change(|table, usage| {
+            // No lease outlasts the process. Its letters come back from Kafka with their partition.
+            table.retain(|_, (description, _)| lease_of(description).is_none())?;
             for row in table.iter()? {
                 let (origin, len) = origin_and_len(row?.1.value());
                 usage.add(origin.as_ref(), len);
@@ -197,10 +210,35 @@ impl DeadLetters {
         if !letters.iter().any(may_fit) {
             return Ok(vec![None; letters.len()]);
         }
+        let ids = self.insert(letters.iter().map(|letter| (Timestamp::now(), letter)))?;
+        for (letter, id) in letters.iter().zip(&ids) {
+            if let (Some(lease), Some(id)) = (letter.lease, id) {
+                self.lease_changes.lock().entry(lease).or_default().added.insert(*id);
+            }
+        }
+        Ok(ids)
+    }
+
+    /// Lists letters that Kafka has, each under a new id or with `None` if it has no room.
+    pub fn import(&self, letters: &[StoredLetter]) -> anyhow::Result<Vec<Option<u64>>> {
+        if letters.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ids = self.insert(letters.iter().map(|stored| (stored.time, &stored.letter)))?;
+        for lease in letters.iter().filter_map(|stored| stored.letter.lease) {
+            self.lease_changes.lock().entry(lease).or_default();
+        }
+        Ok(ids)
+    }
+
+    fn insert<'a>(
+        &self,
+        letters: impl Iterator<Item = (Timestamp, &'a DeadLetter)>,
+    ) -> anyhow::Result<Vec<Option<u64>>> {
+        let max_size = self.max_size.load(Relaxed);
         self.change(|table, usage| {
-            let add = |letter: &DeadLetter| {
-                let stored =
-                    StoredLetter { id: usage.next_id, time: Timestamp::now(), letter: letter.clone() };
+            let add = |(time, letter): (Timestamp, &DeadLetter)| {
+                let stored = StoredLetter { id: usage.next_id, time, letter: letter.clone() };
                 let description = serde_json::to_string(&stored)?;
                 let len = (description.len() + letter.payload.len()) as u64;
                 if !usage.has_room(&letter.origin, len, max_size) {
@@ -211,7 +249,25 @@ impl DeadLetters {
                 usage.add(Some(&letter.origin), len);
                 Ok(Some(stored.id))
             };
-            letters.iter().map(add).collect()
+            letters.map(add).collect()
+        })
+    }
+
+    /// Stops listing the letters of leases that have ended. They stay in Kafka.
+    pub fn forget(&self, leases: &[PartitionId]) -> anyhow::Result<()> {
+        let with_letters = leases.iter().filter(|lease| self.lease_changes.lock().remove(lease).is_some());
+        if with_letters.count() == 0 {
+            return Ok(());
+        }
+        self.change(|table, usage| {
+            let is_ended = |_, (description, _): (&str, &[u8])| {
+                lease_of(description).is_some_and(|lease| leases.contains(&lease))
+            };
+            for row in table.extract_if(.., is_ended)? {
+                let (origin, len) = origin_and_len(row?.1.value());
+                usage.remove(origin.as_ref(), len);
+            }
+            Ok(())
         })
     }
 
@@ -245,6 +301,14 @@ impl DeadLetters {
                 if let Some(row) = table.remove(*id)? {
                     let (origin, len) = origin_and_len(row.value());
                     usage.remove(origin.as_ref(), len);
+                    let (description, payload) = row.value();
+                    if let Ok(mut stored) = serde_json::from_str::<StoredLetter>(description)
+                        && let Some(lease) = stored.letter.lease
+                    {
+                        stored.id = *id;
+                        stored.letter.payload = Bytes::copy_from_slice(payload);
+                        self.lease_changes.lock().entry(lease).or_default().removed.insert(*id, stored);
+                    }
                 }
             }
             Ok(())

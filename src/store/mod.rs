@@ -4,6 +4,7 @@
 
 mod alerts;
 mod dead_letters;
+mod leased_letters;
 mod progress;
 mod records;
 mod stages;

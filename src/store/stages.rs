@@ -64,6 +64,11 @@ impl Store {
         })
     }
 
+    /// Returns the cursor that is saved under a name. Rows that no stage owns have one, but no definitions.
+    pub fn cursor_of(&self, name: &str) -> anyhow::Result<Option<u64>> {
+        self.read(|transaction| Ok(transaction.open_table(CURSORS)?.get(name)?.map(|cursor| cursor.value())))
+    }
+
     /// Passes a stage's rows to `take`, in chunks.
     pub fn read_state(
         &self,
@@ -127,7 +132,8 @@ impl Store {
     /// state.
     pub(super) fn recover_stages(&self) -> anyhow::Result<()> {
         let stages = self.write(|transaction| {
-            // Opening the table creates it, so that it can be read later.
+            // Opening a table creates it, so that it can be read later.
+            transaction.open_table(CURSORS)?;
             transaction.open_table(STATE)?;
             let pending = transaction.open_table(PENDING_ROWS)?;
             let committed = transaction.open_table(COMMITTED)?;

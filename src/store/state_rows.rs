@@ -24,6 +24,10 @@ impl StateRows {
         let _ = postcard::to_io(&row, &mut self.0);
     }
 
+    pub fn append(&mut self, others: &Self) {
+        self.0.extend_from_slice(&others.0);
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = StateRow<'_>> {
         let mut rest = self.0.as_slice();
         std::iter::from_fn(move || {

@@ -7,9 +7,10 @@ use tokio::time::timeout;
 
 use super::diff::{Diff, RunningParts};
 use super::{FirstAttempts, Plan, Topology};
-use crate::config::{Config, GRACE, Intent, WhenFull};
+use crate::config::{Config, GRACE, Intent, WhenFull, before_name};
 use crate::delivery::Backlog;
 use crate::engine::{AllVersions, Stages};
+use crate::lease::Readers;
 use crate::metrics::Labels;
 use crate::sink::Sinks;
 use crate::store::RouteName;
@@ -41,6 +42,8 @@ impl Topology {
         self.wait_for_ends(&diff, sources_ended, is_first);
         self.engine.pause_for(diff.changed_stages, &stages, &config);
 
+        self.declare_readers(&config, &stages);
+
         // 3. Switch. Some workers may be loading their stages even if the switch fails, so wait for them first.
         let switched = self.switch(&config, &stages, intent, &widened);
         let loaded = self.engine.loaded();
@@ -66,6 +69,24 @@ impl Topology {
             }
         }
         Ok(stages)
+    }
+
+    /// Tells the leases which stages and triggers the commits of each source with a `state_topic` must wait for.
+    fn declare_readers(&self, config: &Config, stages: &Stages) {
+        let readers_of = |source: &String| {
+            let stages = stages.iter().filter(|(_, stage)| stage.sees(source)).map(|(name, _)| name.clone());
+            let stages = BTreeSet::from_iter(stages);
+            let triggers = config.triggers.iter().filter(|(_, trigger)| trigger.selector.sees(source));
+            let triggers = triggers.map(|(name, _)| name.clone()).collect();
+            (
+                source.clone(),
+                Readers { before_stage: stages.get(&before_name(source)).cloned(), stages, triggers },
+            )
+        };
+        let leased = config.sources.iter().filter(|(_, source)| source.has_leases()).map(|(name, _)| name);
+        let repeating =
+            config.sinks.iter().filter(|(_, sink)| sink.repeats_alerts()).map(|(name, _)| name.clone());
+        self.storage.leases.configure(leased.map(readers_of).collect(), repeating.collect());
     }
 
     fn running_parts(&self) -> RunningParts {

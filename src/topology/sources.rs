@@ -248,6 +248,8 @@ impl Sources {
             writer: self.writer(name)?,
             checkpoints: Checkpoints::new(),
             dead_letters: self.storage.dead_letters.clone(),
+            leases: self.storage.leases.clone(),
+            store: self.storage.store.clone(),
             metrics: self.metrics.clone(),
             first_attempt: FirstAttempt::default(),
             connected_to: source.connected_to.clone(),

@@ -9,7 +9,7 @@ use super::{Arrival, Definition, Output, Pause, StageContext, StageDefinition};
 use crate::journal::FrameKind;
 use crate::matching::Selection;
 use crate::metrics::TriggerMetrics;
-use crate::model::{Assignment, Batch, Batches, Kind, Micros, Precision, Watermark};
+use crate::model::{Assignment, Batch, Batches, Kind, Micros, PartitionId, Precision, Watermark};
 use crate::store::StateRows;
 
 /// A request to a chain. The methods of [`super::Stage`] describe each.
@@ -26,6 +26,8 @@ pub enum StageCommand {
     Tick(Watermark),
     EndSeries(i128, Micros),
     TakeChanges,
+    RepeatAlerts,
+    Extract(PartitionId, Assignment),
     /// Migrates the state. The string is the next definition, as JSON.
     Migrate(Option<String>, Micros),
 }
@@ -180,7 +182,7 @@ impl Chain {
         Ok(Self { links, passed: before.map(|_| PassedBatches::default()), definition })
     }
 
-    /// Executes a command. Only `TakeChanges` and `Migrate` return any rows.
+    /// Executes a command. Only `TakeChanges`, `Extract` and `Migrate` return any rows.
     pub fn execute(&mut self, command: &StageCommand, output: &mut dyn Output) -> Result<StateRows, String> {
         match command {
             StageCommand::BeginRestore => self.begin_restore(),
@@ -203,6 +205,24 @@ impl Chain {
                 }
             }
             StageCommand::TakeChanges => return Ok(self.take_changes()),
+            StageCommand::RepeatAlerts => {
+                for link in &mut self.links {
+                    either!(&mut link.logic, inner => inner.repeat_alerts(output));
+                }
+            }
+            StageCommand::Extract(partition_id, assignment) => {
+                let mut rows = StateRows::default();
+                for (link, trigger) in self.links.iter_mut().zip(self.definition.triggers()) {
+                    let mut push_row =
+                        |key: &str, value: Option<&[u8]>| rows.push((&trigger.name, key, value));
+                    match &mut link.logic {
+                        TriggerLogic::Rules(rules) => rules.extract(*partition_id, assignment, &mut push_row),
+                        TriggerLogic::Script(script) => script.extract(*partition_id, &mut push_row),
+                    }
+                }
+                self.flush(output);
+                return Ok(rows);
+            }
             StageCommand::Migrate(next, clock) => {
                 let next = next
                     .as_deref()

@@ -19,7 +19,7 @@ use super::window::WindowSettings;
 use crate::journal::SourceSnapshot;
 use crate::matching::{PathSet, Pattern};
 use crate::model::{Kinds, Micros};
-use crate::setting::{Invalid, Period, Secrets, Size, suggest};
+use crate::setting::{Invalid, Period, Secrets, Size, shown, suggest};
 
 pub const DEFAULT_MAX_AHEAD_SECONDS: u64 = 600;
 
@@ -60,6 +60,33 @@ impl StageDefinition {
             }
         }
         copy
+    }
+
+    /// Returns a copy whose secret attributes are masked, for storing outside `data_dir`.
+    pub fn without_secrets(&self) -> Self {
+        let mut copy = self.clone();
+        for (name, value) in copy.triggers_mut().iter_mut().flat_map(Definition::attributes_mut) {
+            *value = shown(name, value).into_owned();
+        }
+        copy
+    }
+
+    /// Gives each masked attribute the value that it has in `own`, if it has one there.
+    pub fn with_secrets_of(mut self, own: &Self) -> Self {
+        for trigger in self.triggers_mut() {
+            let Some(own) = own.triggers().iter().find(|own| own.name == trigger.name) else { continue };
+            let overrides = trigger.overrides.iter_mut().filter_map(|(path, texts)| {
+                Some((texts, &own.overrides.iter().find(|(own_path, _)| own_path == path)?.1))
+            });
+            for (texts, own_texts) in overrides.chain([(&mut trigger.with, &own.with)]) {
+                for (name, value) in texts {
+                    if let Some(own) = own_texts.get(name).filter(|own| shown(name, own) == *value) {
+                        value.clone_from(own);
+                    }
+                }
+            }
+        }
+        self
     }
 
     /// Whether the stage reads the source of this name.
@@ -298,6 +325,10 @@ impl Definition {
 
     pub fn is_stopped(&self) -> bool {
         self.pause == Pause::Stopped
+    }
+
+    fn attributes_mut(&mut self) -> impl Iterator<Item = (&String, &mut String)> {
+        self.overrides.iter_mut().flat_map(|(_, texts)| texts).chain(&mut self.with)
     }
 
     /// Returns the secrets among the attributes and their overrides.

@@ -61,7 +61,7 @@ impl Arrival {
     /// Returns the arrival of a frame's points.
     pub fn of(frame: &crate::journal::Frame) -> Self {
         let clock = crate::model::clock_at(frame.received);
-        Self { clock, precision: frame.precision, partition_id: frame.partition_id }
+        Self { clock, precision: frame.precision, partition_id: frame.partition_id.stable() }
     }
 
     /// Creates the arrival of a batch from a source without partitions.

@@ -232,6 +232,11 @@ impl Emitter {
         self.announce(firing, timestamp, output);
     }
 
+    /// Announces once more an alert that was firing already.
+    pub fn repeat(&mut self, firing: &Firing, output: &mut dyn Output) {
+        self.announce(firing, firing.precision.of_clock(firing.alert.starts_at.as_microsecond()), output);
+    }
+
     /// Announces that an alert has ended. Without a `timestamp`, the announcement is stamped with `clock`.
     pub fn resolve(
         &mut self,

@@ -8,7 +8,7 @@ use super::process::RemoteChain;
 use super::script::Calls;
 use super::{Arrival, Output, StageContext, StageDefinition};
 use crate::journal::{SourceSnapshot, Tick};
-use crate::model::{Assignment, Batch, Micros, Watermark};
+use crate::model::{Assignment, Batch, Micros, PartitionId, Watermark};
 use crate::store::StateRows;
 
 /// A stage's chain of triggers, in this process or in a child process.
@@ -156,6 +156,31 @@ impl Stage {
         if let Some(watermark) = self.watermark(tick) {
             self.tell(StageCommand::Tick(watermark), output);
         }
+    }
+
+    /// Fires the timers that are due, in a stage that has just one partition.
+    pub fn tick_at(&mut self, watermark: Watermark, output: &mut dyn Output) {
+        self.tell(StageCommand::Tick(watermark), output);
+    }
+
+    /// Tells a stage that has just one partition which that is.
+    pub fn assign(&mut self, assignment: Assignment, output: &mut dyn Output) {
+        self.tell(StageCommand::Reassign(vec![assignment]), output);
+    }
+
+    /// Puts out each firing alert once more, as it was announced.
+    pub fn repeat_alerts(&mut self, output: &mut dyn Output) {
+        self.tell(StageCommand::RepeatAlerts, output);
+    }
+
+    /// Takes out the state that belongs to one partition, without resolving its alerts, and returns its rows.
+    /// `assignment` has only that partition. A script's `state` is copied whole.
+    pub fn extract(
+        &mut self,
+        partition_id: PartitionId,
+        assignment: Assignment,
+    ) -> Result<StateRows, String> {
+        self.execute(StageCommand::Extract(partition_id, assignment), &mut DiscardingOutput)
     }
 
     /// Closes the rules' windows that end at or before `nanos`, and forgets their series. Scripts keep theirs.

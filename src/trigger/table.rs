@@ -246,6 +246,17 @@ impl<E: StateEntry> StateTable<E> {
         Some(slot.row.entry)
     }
 
+    /// Removes a row, after passing it and all its parts to `take`.
+    pub fn extract(&mut self, place: Place, take: Changed<'_>) -> Option<E> {
+        let TrackedRow { key, row, .. } = self.slot(place)?;
+        take(key, postcard::to_stdvec(row).ok().as_deref());
+        // Parts that are gone are no longer named after this, but must still leave the store.
+        let stored = Vec::from_iter(row.entry.part_names().iter().map(|name| part_key(name, key)));
+        row.entry.take_changed_parts(true, &mut |name, bytes| take(&part_key(name, key), bytes));
+        self.removed_parts.extend(stored);
+        self.remove(place)
+    }
+
     /// Removes the row that was used least recently, if the table is over its cap or that row has expired by `watermark`.
     pub fn evict(&mut self, watermark: Option<Watermark>, emitter: &Emitter) -> Option<E> {
         let is_over = self.size as u64 > self.limits.max_size.0;

@@ -66,6 +66,7 @@ impl ReplaySender {
             from: Position { cell, ..Position::default() },
             received: SystemTime::now(),
             now: Instant::now(),
+            lease: None,
         };
         let full_at = queue.fill(&offer, &mut self.template).full_at?;
         self.has_room.wait(MAX_WAIT_FOR_ROOM);

@@ -22,6 +22,7 @@ use tracing::warn;
 
 use super::http::{Client, HttpPool};
 use super::{Failure, Message, Sink, SinkType};
+use crate::lease::Lease;
 use crate::metrics::Metrics;
 use crate::model::Alert;
 use crate::net;
@@ -94,30 +95,41 @@ impl AlertmanagerSink {
 
 impl AlertPoster {
     /// Stores the alerts, makes them active, and clears the expired ones. Returns the number of the latest
-    /// change.
-    async fn change(&self, alerts: Vec<Alert>) -> anyhow::Result<ChangeNumber> {
+    /// change. An alert with one of the `leases` is not stored, since Kafka has it with its partition's state.
+    async fn change(
+        &self,
+        alerts: Vec<Alert>,
+        leases: &[Option<Arc<Lease>>],
+    ) -> anyhow::Result<ChangeNumber> {
         let Some(store) = self.store.get() else { anyhow::bail!("the sink has not started") };
         let locked_store = store.lock().await;
         let mut expired = Vec::new();
         self.active.send_if_modified(|active| {
             expired = active.take_expired(Instant::now());
+            if alerts.is_empty() {
+                active.forget_revoked();
+            }
             // An expiry gives the tasks nothing to post, so they are not woken.
             false
         });
         if !expired.is_empty() || !alerts.is_empty() {
             let (sink, store) = locked_store.clone();
-            let save = move || store.save_alerts(&sink, &expired, &alerts).map(|()| alerts);
-            let alerts = tokio::task::spawn_blocking(save).await??;
-            self.put_all(alerts);
+            let mut own = Vec::new();
+            for (number, alert) in alerts.iter().enumerate() {
+                let has_lease = leases.get(number).is_some_and(Option::is_some);
+                if has_lease { &mut expired } else { &mut own }.push(alert.clone());
+            }
+            tokio::task::spawn_blocking(move || store.save_alerts(&sink, &expired, &own)).await??;
+            self.put_all(alerts, leases);
         }
         Ok(self.active.borrow().version)
     }
 
     /// Adds alerts to the active ones, and wakes the instances' tasks.
-    fn put_all(&self, alerts: Vec<Alert>) {
+    fn put_all(&self, alerts: Vec<Alert>, leases: &[Option<Arc<Lease>>]) {
         self.active.send_modify(|active| {
-            for alert in alerts {
-                active.put(alert, Instant::now());
+            for (number, alert) in alerts.into_iter().enumerate() {
+                active.put(alert, leases.get(number).cloned().flatten(), Instant::now());
             }
         });
     }
@@ -127,7 +139,10 @@ impl AlertPoster {
         let alerts = message
             .alerts()
             .ok_or_else(|| Failure::refused("this sink takes alerts, not points".into(), ""))?;
-        let version = self.change(alerts).await.map_err(|cause| Failure::retry(format!("{cause:#}")))?;
+        let version = self
+            .change(alerts, &message.leases)
+            .await
+            .map_err(|cause| Failure::retry(format!("{cause:#}")))?;
         let mut reports = self.reports.subscribe();
         let is_decided = |reports: &Vec<InstanceReport>| outcome(reports, version).is_some();
         let reports = reports.wait_for(is_decided).await.map_err(Failure::retry)?;
@@ -148,7 +163,7 @@ impl AlertPoster {
                 posted = 0;
                 repeat_due = tokio::time::Instant::now() + self.repeat;
                 // Clears the expired alerts. If the store fails, they are cleared after the next start.
-                let _ = self.change(Vec::new()).await;
+                let _ = self.change(Vec::new(), &[]).await;
             }
             let version = changes.borrow_and_update().version;
             let failure = self.post(instance, posted, version).await.err();
@@ -235,7 +250,7 @@ impl Sink for AlertmanagerSink {
             return Ok(());
         }
         if self.poster.store.get().is_none() {
-            self.poster.put_all(store.alerts(name)?);
+            self.poster.put_all(store.alerts(name)?, &[]);
             self.poster.store.get_or_init(|| Mutex::new((name.into(), store.clone())));
         }
         for (number, instance) in self.poster.instances.iter().enumerate() {

@@ -74,6 +74,10 @@ impl SinkConfig for Settings {
         Encoder::Json(Format::Alerts)
     }
 
+    fn repeats_alerts(&self) -> bool {
+        true
+    }
+
     fn http_servers(&self) -> &[http::Settings] {
         &self.instances
     }

@@ -152,24 +152,25 @@ impl KafkaSink {
         }
     }
 
-    /// Returns each record's key and payload. The key is the device, or an alert's labels.
+    /// Returns each record's key and payload. The key is the device or its first nodes, or an alert's labels.
     fn records<'a>(&self, message: &'a Message) -> Vec<(Cow<'a, str>, Bytes)> {
         let shape = &self.settings.shape;
         let has_alerts = message.encoder.json_format() == Some(Format::Alerts);
+        let key_of = |device| self.settings.key_depth.map_or(device, |depth| path::prefix(device, depth.0));
         let mut devices = message.objects().map(|object| object.device);
         if shape.is_fixed()
             && !has_alerts
             && let Some(first) = devices.next()
             && devices.all(|device| device == first)
         {
-            return vec![(first.into(), message.json())];
+            return vec![(key_of(first).into(), message.json())];
         }
         let mut payloads = Payloads::new(shape, message, [].into_iter());
         for object in message.objects() {
             let alert = if has_alerts { object.alert() } else { None };
             let key = match alert {
                 Some(alert) => Cow::Owned(serde_json::to_string(&alert.labels).unwrap_or_default()),
-                None => Cow::Borrowed(object.device),
+                None => Cow::Borrowed(key_of(object.device)),
             };
             payloads.push(key, &Item::new(object.json), self.max_message_len());
         }

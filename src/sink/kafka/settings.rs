@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::net::kafka::{Cluster, check_topic};
 use crate::setting::table::Table;
-use crate::setting::{self, Invalid, Period, Size};
+use crate::setting::{self, Count, Invalid, Period, Size};
 use crate::sink::MessageFormat;
 use crate::sink::shape::Shape;
 
@@ -29,6 +29,8 @@ pub struct Settings {
     #[serde(skip)]
     pub shape: Shape,
     pub topic: String,
+    /// How many nodes after `root` a record's key has. Without it, the key is the whole device.
+    pub(super) key_depth: Option<Count<100>>,
     #[serde(default, deserialize_with = "setting::any_case")]
     compression: Compression,
     #[serde(default = "Period::seconds::<30>")]
@@ -43,6 +45,9 @@ impl Settings {
             let (cluster, settings) = Cluster::read_with(table)?;
             Ok(Self { cluster, shape, ..settings })
         })?;
+        if format == MessageFormat::Alerts && settings.key_depth.is_some() {
+            return Err(Invalid::new("key_depth", "has no effect on alerts, whose key is their labels"));
+        }
         settings.client_config()?;
         Ok(settings)
     }

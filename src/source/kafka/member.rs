@@ -16,6 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use tracing::{Span, debug, error, info, warn};
 
 use super::metrics::GroupMetrics;
+use super::state_topic::StateTopic;
 use crate::net::kafka::Reporter;
 use crate::source::{Inbox, WatermarkTracker};
 use crate::throttle::Throttle;
@@ -66,6 +67,8 @@ pub(super) struct GroupMember {
     /// Where partitions of new topics are to begin, if that could not be committed. Each offset comes with
     /// the time at which it expires.
     pub starts: Mutex<Vec<(PartitionOffset, Instant)>>,
+    /// The partitions' state and commits, if the source has a `state_topic`.
+    pub state: Option<Mutex<StateTopic>>,
     pub runtime: Handle,
     pub span: Span,
     /// Limits the log lines about failed commits.
@@ -90,6 +93,9 @@ impl GroupMember {
                 self.runtime.block_on(async { timeout_at(deadline, inbox.next_acks()).await.ok() })
             };
             let Some(synced) = synced.transpose()? else { break };
+            if self.state.is_some() {
+                continue;
+            }
             let mut offsets = TopicPartitionList::new();
             for PartitionOffset { topic, partition, next } in synced {
                 offsets.add_partition_offset(&topic, partition, Offset::Offset(next))?;
@@ -156,12 +162,29 @@ impl ConsumerContext for GroupMember {
         let revoked = match rebalance {
             Rebalance::Assign(assigned) => {
                 self.set_starts(assigned);
+                if let Some(state) = &self.state
+                    && let Err(cause) = self.span.in_scope(|| state.lock().assign(client, assigned))
+                {
+                    *self.failure.lock() = Some(cause);
+                }
                 return;
             }
             Rebalance::Revoke(revoked) => revoked,
             Rebalance::Error(_) => return,
         };
-        *self.failure.lock() = self.finish(client).err();
+        let finished = self.finish(client);
+        if let Some(state) = &self.state {
+            let _entered = self.span.enter();
+            if client.assignment_lost() || finished.is_err() {
+                warn!("the partitions are lost, so their next owner repeats what came since the last commit");
+                state.lock().give_up(client, Some(revoked));
+            } else {
+                state.lock().hand_over(client, Some(revoked));
+            }
+        }
+        if let Err(cause) = finished {
+            *self.failure.lock() = Some(cause);
+        }
         // A late acknowledgement would move the offset back, if the partition came to us again.
         self.inbox
             .lock()

@@ -12,6 +12,9 @@ pub struct GroupMetrics {
     pub reassignments: IntCounter,
     /// Records of those partitions that are still to be read.
     pub lag: IntGauge,
+    /// The transactions to the state topic, and the records that were read since the last.
+    pub commits: IntCounter,
+    pub uncommitted: IntGauge,
     /// Gaps from offsets that Kafka no longer had.
     pub offsets_reset: IntCounter,
 }
@@ -25,6 +28,10 @@ impl GroupMetrics {
             reassignments: source
                 .counter("source_reassignments_total", "Times that partitions came or went."),
             lag: source.gauge("source_lag_messages", "Records of its partitions that are still to be read."),
+            commits: source
+                .counter("source_commits_total", "Commits of state and offsets to the state topic."),
+            uncommitted: source
+                .gauge("source_uncommitted_messages", "Records that were read since the last such commit."),
             offsets_reset: source.gaps("offset_reset"),
         }
     }

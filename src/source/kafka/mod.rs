@@ -1,7 +1,8 @@
 //! Reads Kafka topics as one member of a consumer group.
 //!
 //! `reader` polls and hands offsets to the library once their records are synced, `member` follows the
-//! rebalances, and `end_offsets` asks the brokers how much is left to read.
+//! rebalances, and `end_offsets` asks the brokers how much is left to read. With a `state_topic`, offsets are
+//! committed there instead, once their records' outputs are delivered.
 
 mod end_offsets;
 mod member;
@@ -9,6 +10,7 @@ mod metrics;
 mod positions;
 mod reader;
 mod settings;
+mod state_topic;
 
 use async_trait::async_trait;
 
@@ -44,8 +46,11 @@ impl Source for KafkaSource {
     }
 
     async fn probe(&self) -> Result<(), String> {
-        match self.0.cluster.probe(&self.0.topics).await?.first() {
-            Some(missing) => Err(format!("there is no topic {missing}")),
+        if let Some(missing) = self.0.cluster.probe(&self.0.topics).await?.first() {
+            return Err(format!("there is no topic {missing}"));
+        }
+        match &self.0.state_topic {
+            Some(name) => state_topic::probe(self.0.clone(), name.clone()).await,
             None => Ok(()),
         }
     }

@@ -41,6 +41,13 @@ impl Positions {
         Self { topics: topics.iter().map(saved).collect(), group }
     }
 
+    /// Returns the topics and partitions that have a position.
+    pub fn partitions(&self) -> impl Iterator<Item = (String, i32)> {
+        self.topics
+            .iter()
+            .flat_map(|(topic, positions)| positions.keys().map(|partition| (topic.clone(), *partition)))
+    }
+
     /// Counts a gap for each partition whose offset Kafka has forgotten, along with records that we have not
     /// read.
     pub fn check(&mut self, client: &KafkaConsumer, topic: &str, partitions: u32) -> KafkaResult<()> {

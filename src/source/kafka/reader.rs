@@ -25,17 +25,20 @@ use super::end_offsets::{EndOffsets, begin_at_end};
 use super::member::{GroupMember, KafkaConsumer, PartitionOffset};
 use super::metrics::GroupMetrics;
 use super::positions::Positions;
+use super::state_topic::{LocalPast, MAX_HAND_OVER, StateTopic, StateTopicSetup};
 use crate::codec::stream;
 use crate::metrics::{BrokerMetrics, Health, Warning};
 use crate::model::{PartitionId, clock_at};
 use crate::net::{self, Address, kafka};
-use crate::source::{Connected, FirstAttempt, Inbox, Incoming, SourceContext, Start, Unavailable};
+use crate::source::{Connected, Decoder, FirstAttempt, Inbox, Incoming, SourceContext, Start, Unavailable};
 use crate::throttle::Throttle;
 
 /// How long a poll waits for records when all is synced.
 const IDLE_POLL: Duration = Duration::from_millis(100);
 /// How long a poll waits for records while a sync is outstanding.
 const BUSY_POLL: Duration = Duration::from_millis(2);
+/// How long a poll waits for records while a commit to the state topic is under way.
+const COMMIT_POLL: Duration = Duration::from_millis(10);
 /// How long the reader waits for the journal before it pauses the partitions. Pausing discards what was
 /// fetched ahead, so a short wait does without.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
@@ -54,7 +57,9 @@ pub struct KafkaReader {
     connected_to: Connected,
     /// The topics that this `data_dir` has never read in this group.
     new_topics: Vec<String>,
+    /// The positions, which stay as they are while the source has a `state_topic`.
     positions: Positions,
+    state_topic: Option<StateTopicSetup>,
     /// The key of the first record that had one, where a stream has no KEY.
     first_key: OnceCell<Vec<u8>>,
     /// Is marked as done once it is settled where reading begins, or that has failed.
@@ -97,9 +102,24 @@ impl KafkaReader {
         let is_new = |topic: &&String| {
             writer.own_checkpoints(checkpoints).all(|(key, _)| key != begun_key(&group, topic))
         };
+        let positions = Positions::new(group.clone(), &settings.topics, writer, checkpoints);
+        let state_topic = settings.state_topic.clone().map(|name| StateTopicSetup {
+            name,
+            source: source.clone(),
+            settings: settings.clone(),
+            leases: context.leases.clone(),
+            store: context.store.clone(),
+            dead_letters: context.dead_letters.clone(),
+            local: LocalPast {
+                partitions: positions.partitions().collect(),
+                decoder: Decoder::own_checkpoints(writer.own_checkpoints(checkpoints)),
+            },
+            stop: context.stop.clone(),
+        });
         Self {
             new_topics: settings.topics.iter().filter(is_new).cloned().collect(),
-            positions: Positions::new(group.clone(), &settings.topics, writer, checkpoints),
+            positions,
+            state_topic,
             metrics: metrics.broker_source(&source),
             group_metrics: GroupMetrics::new(metrics, &source),
             connected_to: context.connected_to.clone(),
@@ -119,6 +139,7 @@ impl KafkaReader {
         let runtime = Handle::current();
         let span = Span::current();
         let stopped = stop.clone();
+        let hand_over = if self.state_topic.is_some() { MAX_HAND_OVER } else { Duration::ZERO };
         let (done, mut ended) = oneshot::channel::<()>();
         std::thread::Builder::new().name("kafka".into()).spawn(move || {
             span.in_scope(|| self.keep_reading(&runtime, &stop));
@@ -126,7 +147,7 @@ impl KafkaReader {
         })?;
         if stopped.run_until_cancelled(&mut ended).await.is_none() {
             // If a broker keeps the thread waiting for longer, the thread is left behind.
-            let _ = timeout(2 * CLOSE_TIMEOUT, ended).await;
+            let _ = timeout(hand_over + 2 * CLOSE_TIMEOUT, ended).await;
         }
         Ok(())
     }
@@ -154,7 +175,9 @@ impl KafkaReader {
     /// Creates a consumer, reads until a stop or a failure, and then commits and leaves the group.
     fn run_consumer(&mut self, runtime: &Handle, stop: &CancellationToken) -> anyhow::Result<()> {
         let watermark = self.inbox.lock().writer.watermark.clone();
+        let state = self.state_topic.clone().map(|setup| StateTopic::open(setup, runtime)).transpose()?;
         let member = GroupMember {
+            state: state.map(Mutex::new),
             inbox: self.inbox.clone(),
             watermark,
             metrics: self.group_metrics.clone(),
@@ -176,10 +199,18 @@ impl KafkaReader {
         let outcome = outcome.map_err(|cause| explained(&client, cause));
         client.context().watermark.down();
         let finished = client.context().finish(&client);
+        if let Some(state) = &client.context().state {
+            if finished.is_ok() {
+                state.lock().hand_over(&client, None);
+            }
+            state.lock().give_up(&client, None);
+        }
         self.inbox.lock().retain_acks(|_| false);
         kafka::close_within(CLOSE_TIMEOUT, move || {
-            // The commit fails if there is no new offset.
-            let _ = client.commit_consumer_state(CommitMode::Sync);
+            if client.context().state.is_none() {
+                // The commit fails if there is no new offset.
+                let _ = client.commit_consumer_state(CommitMode::Sync);
+            }
             if let Some(running) = poller.running {
                 // The poll holds the consumer too, so it must end. Its result is no longer needed.
                 let _ = running.join();
@@ -213,7 +244,7 @@ impl KafkaReader {
         for topic in &self.settings.topics {
             if self.settings.start == Start::End && self.new_topics.contains(topic) {
                 begin_at_end(client, config, topic)?;
-            } else {
+            } else if self.state_topic.is_none() {
                 let partitions = kafka::partition_count(client.client(), topic)?;
                 self.positions.check(client, topic, partitions.unwrap_or_default())?;
             }
@@ -277,7 +308,9 @@ impl KafkaReader {
                 client.resume(&client.assignment()?)?;
             }
             is_paused = !has_room;
-            self.take_available(client, if has_unsynced { BUSY_POLL } else { IDLE_POLL })?;
+            let is_committing = member.state.as_ref().is_some_and(|state| state.lock().is_committing());
+            let idle_poll = if is_committing { COMMIT_POLL } else { IDLE_POLL };
+            self.take_available(client, if has_unsynced { BUSY_POLL } else { idle_poll })?;
             if let Some(failure) = member.failure.lock().take() {
                 return Err(failure);
             }
@@ -286,9 +319,30 @@ impl KafkaReader {
                 self.change_topics_as_member(client)?;
             }
             member.runtime.block_on(self.inbox.lock().close_group())?;
+            if let Some(state) = &member.state {
+                self.commit(client, state)?;
+            }
             self.poll_end_offsets(client, poller)?;
         }
-        Ok(self.positions.follow(client)?)
+        match &member.state {
+            Some(state) => state.lock().follow_positions(client),
+            None => Ok(self.positions.follow(client)?),
+        }
+    }
+
+    /// Begins a commit to the state topic if one is due and the journal has all that was taken, and advances the one
+    /// that is under way.
+    fn commit(&self, client: &KafkaConsumer, state: &Mutex<StateTopic>) -> anyhow::Result<()> {
+        let mut state = state.lock();
+        let head = self.inbox.lock().writer.journal().head();
+        if state.is_round_due(head) {
+            client.context().store_synced_offsets(client, PAUSE_AFTER, |_| false)?;
+            if !self.inbox.lock().has_unsynced() {
+                state.follow_positions(client)?;
+                state.begin_round(client, |_| true, false);
+            }
+        }
+        state.advance(client, false)
     }
 
     /// Waits up to `wait` for a record, and then takes those that are available, until the group is full.
@@ -298,7 +352,7 @@ impl KafkaReader {
             wait = Duration::ZERO;
             match polled {
                 Ok(record) => {
-                    let has_room = self.take(&record, &mut partition_id, &client.context().runtime)?;
+                    let has_room = self.take(&record, &mut partition_id, client.context())?;
                     if !has_room {
                         break;
                     }
@@ -328,8 +382,9 @@ impl KafkaReader {
         &self,
         record: &BorrowedMessage<'_>,
         partition_id: &mut PartitionId,
-        runtime: &Handle,
+        member: &GroupMember,
     ) -> anyhow::Result<bool> {
+        let mut state = member.state.as_ref().map(Mutex::lock);
         let mut inbox = self.inbox.lock();
         let topic = record.topic();
         let partition = record.partition();
@@ -337,7 +392,12 @@ impl KafkaReader {
         let is_its_own = |offset: &PartitionOffset| offset.is_of(topic, partition);
         let is_same_partition = inbox.acks().last().is_some_and(is_its_own);
         if !is_same_partition || *partition_id == PartitionId::default() {
-            *partition_id = PartitionId::of(&self.source, topic, partition);
+            *partition_id = match &state {
+                // A partition without a lease could not be restored, which the reader is about to learn.
+                Some(state) if state.lease_of(topic, partition).is_none() => return Ok(false),
+                Some(state) => state.lease_of(topic, partition).unwrap_or_default(),
+                None => PartitionId::of(&self.source, topic, partition),
+            };
         }
         // Use the record's own time, so that a stream's points keep theirs when it is read again.
         let time = record
@@ -353,7 +413,10 @@ impl KafkaReader {
             partition_id: *partition_id,
             is_redelivered: false,
         };
-        runtime.block_on(inbox.take(message))?;
+        member.runtime.block_on(inbox.take(message))?;
+        if let Some(state) = &mut state {
+            state.took(*partition_id, next);
+        }
         self.check_key(record);
         if is_same_partition && let Some(last) = inbox.acks().last_mut() {
             last.next = next;
@@ -402,15 +465,19 @@ impl KafkaReader {
                     member.metrics.lag.set(end_offsets.unread(client)?);
                     let problem = match &end_offsets.missing_topic {
                         Some(topic) => Some(format!("there is no topic {topic}")),
-                        None => member.refusal.lock().clone(),
+                        None => {
+                            member.refusal.lock().clone().or_else(|| member.state.as_ref()?.lock().failure())
+                        }
                     };
                     match problem {
                         Some(problem) => self.report_health(Err(anyhow!(problem))),
                         None => self.report_health(Ok(())),
                     }
                     if is_current(&end_offsets) {
-                        self.positions.begin(client, end_offsets.starts())?;
-                        self.positions.follow(client)?;
+                        if member.state.is_none() {
+                            self.positions.begin(client, end_offsets.starts())?;
+                            self.positions.follow(client)?;
+                        }
                         member.watermark.assign(end_offsets.assignment.clone());
                         poller.open = Some(end_offsets.after(poller.open.take()));
                     }

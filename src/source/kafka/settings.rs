@@ -12,7 +12,7 @@ use crate::model::Precision;
 use crate::net::Subscription;
 use crate::net::kafka::{Cluster, check_instance_id, check_topic};
 use crate::setting::table::{Table, typed};
-use crate::setting::{self, Invalid, Period, Size, key_names, suggest};
+use crate::setting::{self, Count, Invalid, Period, Size, key_names, suggest};
 use crate::source::{DecoderSettings, Source, SourceConfig, Start, StreamDefinition, StreamRequest};
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
@@ -24,8 +24,11 @@ pub struct Settings {
     pub topics: Vec<String>,
     pub group: Option<String>,
     pub instance_id: Option<String>,
+    pub(super) state_topic: Option<String>,
+    /// The `key_depth` of the sink that fills the topics, by which an `expected` device's partition is known.
+    pub(super) key_depth: Option<Count<100>>,
     #[serde(default = "Period::seconds::<45>")]
-    session_timeout: Period,
+    pub(super) session_timeout: Period,
     #[serde(default, deserialize_with = "setting::any_case")]
     pub(super) start: Start,
     #[serde(default, deserialize_with = "setting::any_case")]
@@ -106,6 +109,19 @@ impl Settings {
         if let Some(id) = &self.instance_id {
             check_instance_id(id)?;
         }
+        match &self.state_topic {
+            Some(topic) if self.topics.contains(topic) => {
+                return Err(Invalid::new(
+                    "state_topic",
+                    "must be a topic of its own, and not one that the source reads",
+                ));
+            }
+            Some(topic) => check_topic("state_topic", topic)?,
+            None if self.key_depth.is_some() => {
+                return Err(Invalid::new("key_depth", "needs a `state_topic`"));
+            }
+            None => {}
+        }
         self.max_message_size.within("max_message_size", 128, 256 << 20)?;
         let session_ms = self.session_timeout.0.as_millis();
         let session = session_ms.to_string();
@@ -139,7 +155,19 @@ impl Settings {
         if let Some(id) = &self.instance_id {
             own.push(("group.instance.id", id));
         }
-        self.cluster.config(&own)
+        if self.state_topic.is_none() {
+            return self.cluster.config(&own);
+        }
+        own.push(("enable.auto.commit", "false"));
+        let config = self.cluster.config(&own)?;
+        // Only at this level does the library wait for the offset of a transaction that is still open.
+        if config.get("isolation.level").is_some_and(|level| !level.eq_ignore_ascii_case("read_committed")) {
+            return Err(Invalid::new(
+                "properties.isolation.level",
+                "must be read_committed with a `state_topic`",
+            ));
+        }
+        Ok(config)
     }
 }
 
@@ -195,6 +223,14 @@ impl SourceConfig for Settings {
         } else {
             None
         }
+    }
+
+    fn has_leases(&self) -> bool {
+        self.state_topic.is_some()
+    }
+
+    fn has_key_depth(&self) -> bool {
+        self.key_depth.is_some()
     }
 
     fn subscription(&self) -> Option<Subscription<'_>> {

@@ -12,11 +12,11 @@ use tokio_util::sync::CancellationToken;
 use super::prepare::{Patience, Preparation, Preparer};
 use super::{Arrivals, PrepareError, StreamDefinition};
 use crate::codec::payload::{self, Context, Decoded};
-use crate::codec::stream::sparkplug::{Command, Delivery};
+use crate::codec::stream::sparkplug::{Command, Delivery, EdgeNodes, KEY_PREFIX};
 use crate::codec::stream::{Message, Prepared};
 use crate::journal::Checkpoints;
 use crate::metrics::{PendingWarnings, Warning};
-use crate::model::{Micros, Precision};
+use crate::model::{Micros, PartitionId, Precision};
 
 /// The most bytes that one message's points may take. Each batch repeats its device, so a small message could
 /// otherwise grow without bound.
@@ -46,6 +46,10 @@ pub struct Decoder {
     /// `None` without a stream, as the usual payloads need no preparation.
     preparer: Option<Preparer>,
     memory: DecoderMemory,
+    /// The lease whose births and arrival times are in use, or the default for a source without leases.
+    current: PartitionId,
+    /// The births and arrival times of the other leases.
+    others: HashMap<PartitionId, (EdgeNodes, Arrivals)>,
 }
 
 /// What the rows of earlier messages mean for later ones.
@@ -128,7 +132,47 @@ impl Decoder {
             settings.stream.clone().map(|stream| Preparer::new(stream, max_len, saved.iter().copied()));
         let arrivals = saved.iter().find(|(key, _)| *key == ARRIVALS_KEY).map(|(_, checkpoint)| *checkpoint);
         let arrivals = Arrivals::new(max_step_back, arrivals.unwrap_or_default());
-        Self { settings, preparer, memory: DecoderMemory { arrivals, notes: HashMap::default() } }
+        let memory = DecoderMemory { arrivals, notes: HashMap::default() };
+        Self { settings, preparer, memory, current: PartitionId::default(), others: HashMap::default() }
+    }
+
+    /// Picks a decoder's own checkpoints from those of its source.
+    pub fn own_checkpoints<'a>(of_source: impl Iterator<Item = (&'a str, &'a [u8])>) -> Checkpoints {
+        let own = of_source.filter(|(key, _)| *key == ARRIVALS_KEY || key.starts_with(KEY_PREFIX));
+        own.map(|(key, value)| (key.into(), value.into())).collect()
+    }
+
+    /// Begins to keep births and arrival times for a lease, going on from its checkpoints.
+    pub(super) fn add_lease(&mut self, lease: PartitionId, saved: &Checkpoints) {
+        let entries = saved.iter().map(|(key, value)| (key.as_str(), value.as_slice()));
+        let arrivals = Arrivals::new(Duration::ZERO, saved.get(ARRIVALS_KEY).map_or(&[], Vec::as_slice));
+        // Only a source that can publish asks for rebirths, and none of those has leases.
+        self.others.insert(lease, (EdgeNodes::new(entries, false), arrivals));
+    }
+
+    pub(super) fn remove_lease(&mut self, lease: PartitionId) {
+        if self.current == lease {
+            self.turn_to(PartitionId::default());
+        }
+        self.others.remove(&lease);
+    }
+
+    /// Uses the births and arrival times of this lease from now on. Any other id changes nothing.
+    pub(super) fn turn_to(&mut self, lease: PartitionId) {
+        if lease == self.current || self.others.is_empty() {
+            return;
+        }
+        let Some((mut edge_nodes, mut arrivals)) = self.others.remove(&lease) else { return };
+        if let Some(preparer) = &mut self.preparer {
+            std::mem::swap(&mut preparer.edge_nodes, &mut edge_nodes);
+        }
+        std::mem::swap(&mut self.memory.arrivals, &mut arrivals);
+        self.others.insert(std::mem::replace(&mut self.current, lease), (edge_nodes, arrivals));
+    }
+
+    /// Whether the checkpoints in use are a lease's, which the journal does not keep.
+    pub(super) fn is_at_a_lease(&self) -> bool {
+        self.current.is_leased()
     }
 
     pub fn precision(&self) -> Precision {

@@ -16,7 +16,7 @@ use super::{Decoder, DecoderSettings, LastMessage, PrepareError, report_warnings
 use crate::codec::payload::Decoded;
 use crate::codec::stream::sparkplug::{Command, Delivery};
 use crate::codec::stream::{Message, OwnedMessage, Prepared};
-use crate::journal::SyncAck;
+use crate::journal::{Checkpoints, SyncAck};
 use crate::metrics::{BrokerMetrics, PendingWarnings, Warning};
 use crate::model::{PartitionId, Precision};
 use crate::net::{MAX_SMALL_LEN, SAMPLE_LEN};
@@ -138,6 +138,22 @@ impl<Ack> Inbox<Ack> {
         }
     }
 
+    /// Begins to decode the messages of a lease, going on from its checkpoints.
+    pub fn add_partition(&mut self, lease: PartitionId, saved: &Checkpoints) {
+        self.decoder.lock().add_lease(lease, saved);
+    }
+
+    pub fn remove_partition(&mut self, lease: PartitionId) {
+        self.decoder.lock().remove_lease(lease);
+    }
+
+    /// Returns a lease's checkpoints that have changed since the last call.
+    pub fn take_checkpoints_of(&mut self, lease: PartitionId) -> Checkpoints {
+        let mut decoder = self.decoder.lock();
+        decoder.turn_to(lease);
+        decoder.take_unsaved()
+    }
+
     /// Whether few enough groups are unsynced that the source may read on.
     pub fn has_room(&self) -> bool {
         self.unsynced.len() < SourceWriter::MAX_OPEN_SYNC_ACKS
@@ -169,7 +185,7 @@ impl<Ack> Inbox<Ack> {
     /// Waits only for a script, a registry, or a large message, whose parts go to the journal at once. The call must
     /// not be cancelled.
     pub async fn take(&mut self, incoming: Incoming<'_>) -> anyhow::Result<()> {
-        let Incoming { message, len, .. } = incoming;
+        let Incoming { message, len, partition_id, .. } = incoming;
         if len == 0 {
             self.count(len);
             self.metrics.dropped_empty.inc();
@@ -182,12 +198,16 @@ impl<Ack> Inbox<Ack> {
             let kept = if is_cut { "; only the start is kept" } else { "" };
             let reason = format!("{len} bytes are more than max_message_size{kept}");
             self.note_last(|last| last.begin(&message));
-            self.refuse(message.to_owned_with(Bytes::copy_from_slice(sample)), reason, is_cut);
+            self.refuse(message.to_owned_with(Bytes::copy_from_slice(sample)), partition_id, reason, is_cut);
             return Ok(());
         }
         let mut warnings = PendingWarnings::default();
         let mut turn = None;
-        let quick = self.decoder.lock().prepare(&message, incoming.delivery(), Patience::None, &mut warnings);
+        let quick = {
+            let mut decoder = self.decoder.lock();
+            decoder.turn_to(partition_id);
+            decoder.prepare(&message, incoming.delivery(), Patience::None, &mut warnings)
+        };
         let preparation = match quick {
             Ok(Preparation::Slow { unpacks }) => {
                 if unpacks {
@@ -214,7 +234,7 @@ impl<Ack> Inbox<Ack> {
         self.count(len);
         match decoded {
             Ok(of_rows) => warnings.merge(of_rows),
-            Err(reason) => self.refuse(incoming.to_owned(), reason, false),
+            Err(reason) => self.refuse(incoming.to_owned(), partition_id, reason, false),
         }
         report_warnings(&warnings, message.topic, &self.metrics);
         Ok(())
@@ -331,13 +351,14 @@ impl<Ack> Inbox<Ack> {
     }
 
     /// Adds a malformed message to the group's dead letters. `is_cut` says that it has only its payload's start.
-    fn refuse(&mut self, message: OwnedMessage, reason: String, is_cut: bool) {
+    fn refuse(&mut self, message: OwnedMessage, partition_id: PartitionId, reason: String, is_cut: bool) {
         let OwnedMessage { topic, key, payload, arrival } = message;
         self.metrics.source.last_error.set(&reason);
         self.note_last(|last| last.refusal = Some(reason.clone()));
         let origin =
             Origin::Source { source: self.writer.source.clone(), topic, is_cut, key, arrival: Some(arrival) };
-        self.open.letters.push(DeadLetter { origin, reason, payload });
+        let lease = Some(partition_id).filter(|id| id.is_leased());
+        self.open.letters.push(DeadLetter { origin, reason, payload, lease });
     }
 
     /// Returns the messages that the stream wants published, which ask Sparkplug's edge nodes for their births.
@@ -347,7 +368,10 @@ impl<Ack> Inbox<Ack> {
 
     /// Submits the open group to the journal, and stores its dead letters.
     pub async fn close_group(&mut self) -> anyhow::Result<()> {
-        let unsaved = self.decoder.lock().take_unsaved();
+        let unsaved = {
+            let mut decoder = self.decoder.lock();
+            if decoder.is_at_a_lease() { Checkpoints::new() } else { decoder.take_unsaved() }
+        };
         for (key, checkpoint) in unsaved {
             self.writer.set_checkpoint(&key, checkpoint);
         }

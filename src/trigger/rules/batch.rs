@@ -8,7 +8,7 @@ use super::series::SeriesState;
 use super::step::Evaluation;
 use crate::expression::{Reading, Scope};
 use crate::metrics::Warning;
-use crate::model::{Batch, Column, Kind, Point};
+use crate::model::{Batch, Column, Kind, PartitionId, Point};
 use crate::trigger::alert::Per;
 use crate::trigger::buffered::BufferedWindows;
 use crate::trigger::table::{Place, StateTable};
@@ -124,6 +124,12 @@ impl Rules {
             let group = input_series.group.as_ref().filter(|_| is_chosen);
             if group.is_some_and(|group| group.values.contains(&None)) {
                 emitter.metrics.warnings.report(Warning::MissingGroup, 1, || input_series.path().into());
+            }
+            if let Some(group) = group
+                && ![PartitionId::default(), PartitionId::UNKNOWN].contains(&arrival.partition_id)
+                && emitter.metrics.group_partitions.lock().is_shared(arrival.partition_id, &group.key)
+            {
+                emitter.metrics.warnings.report(Warning::SplitGroup, 1, || input_series.path().into());
             }
             let mut group_place = group
                 .filter(|_| program.shares_state())

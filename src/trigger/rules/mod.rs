@@ -24,7 +24,7 @@ use super::output::Emitter;
 use super::table::{Place, StateTable};
 use super::{Arrival, Changed, Definition, Output};
 use crate::metrics::Merges;
-use crate::model::{Assignment, Micros, Watermark};
+use crate::model::{Assignment, Micros, PartitionId, Watermark};
 use history::History;
 use input::InputSeries;
 use latest::Dependents;
@@ -89,6 +89,31 @@ impl Rules {
                 continue;
             }
             self.table.settle(place);
+        }
+    }
+
+    pub fn repeat_alerts(&mut self, output: &mut dyn Output) {
+        for place in self.table.places() {
+            if let Some(firing) = self.table.get(place).and_then(|(_, series)| series.firing()) {
+                self.emitter.repeat(firing, output);
+            }
+        }
+    }
+
+    /// Passes the rows of one partition to `take`, and removes them. An expected device that has never reported
+    /// belongs to the partition that its name hashes to.
+    pub fn extract(&mut self, partition_id: PartitionId, assignment: &Assignment, take: Changed<'_>) {
+        for place in self.table.places() {
+            let own = self.table.partition_id(place);
+            let Some((key, series)) = self.table.get(place) else { continue };
+            let is_awaited_here = own == PartitionId::default()
+                && series.is_expected
+                && !assignment.is_foreign_key(subject_of(key).0);
+            if (own == partition_id || is_awaited_here)
+                && self.table.extract(place, take).is_some_and(|series| series.firing().is_some())
+            {
+                self.emitter.firing = self.emitter.firing.saturating_sub(1);
+            }
         }
     }
 

@@ -30,7 +30,7 @@ use super::output::Emitter;
 use super::window::{Beginning, Window, Windowing};
 use super::{Arrival, Changed, Definition, Output, ScriptFile, StageContext};
 use crate::metrics::Warning;
-use crate::model::{Assignment, Batch, Micros, Point, Watermark, path};
+use crate::model::{Assignment, Batch, Micros, PartitionId, Point, Watermark, path};
 use caller::ScriptCaller;
 use host::{CallEffect, Host, SharedHost};
 use memory::{Readings, ScriptEntry};
@@ -159,6 +159,35 @@ impl Script {
                 resolve(table.remove(place), None, clock, &mut self.emitter, output);
             }
         }
+    }
+
+    pub fn repeat_alerts(&mut self, output: &mut dyn Output) {
+        let table = &mut self.host.borrow_mut().table;
+        for place in table.places() {
+            if let Some(firing) = table.get(place).and_then(|(_, entry)| entry.firing.as_deref()) {
+                self.emitter.repeat(firing, output);
+            }
+        }
+    }
+
+    /// Passes the windows, alerts and timers of one partition to `take`, and removes them. `state` does not say which
+    /// partition a key is about, so all of it is copied.
+    pub fn extract(&mut self, partition_id: PartitionId, take: Changed<'_>) {
+        {
+            let host = &mut *self.host.borrow_mut();
+            for place in host.table.places() {
+                if host.table.partition_id(place) == partition_id
+                    && host.table.extract(place, take).is_some_and(|entry| entry.firing.is_some())
+                {
+                    self.emitter.firing = self.emitter.firing.saturating_sub(1);
+                }
+            }
+            host.timers.extract(partition_id, take);
+        }
+        self.call_prelude("touchAll");
+        self.take_state_changes(take);
+        // The next checkpoint must still get the changes that the copy has taken.
+        self.call_prelude("touchAll");
     }
 
     /// Calls `onTimer` for each timer that is due. During a call, the script's clock shows the timer's time.
@@ -314,6 +343,11 @@ impl Script {
     pub fn take_changes(&mut self, changed: Changed<'_>) {
         self.host.borrow_mut().table.take_changes(&mut *changed);
         self.host.borrow_mut().timers.take_changes(&mut *changed);
+        self.take_state_changes(changed);
+    }
+
+    /// Passes each key of `state` that was touched since the last call to `changed`.
+    fn take_state_changes(&mut self, changed: Changed<'_>) {
         let touched = self.sandbox.housekeeping(|prelude| {
             prelude.get::<_, Function<'_>>("takeTouched")?.call::<_, Vec<String>>(())
         });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Micros, micros};
+use crate::model::{Micros, PartitionId, micros};
 use crate::trigger::{Arrival, Changed, Definition};
 
 /// Starts the stored key of a timer, before its name. The number is the version of the value.
@@ -115,6 +115,19 @@ impl Timers {
         for name in std::mem::take(&mut self.changed) {
             let stored = self.by_name.get(&name).and_then(|timer| postcard::to_stdvec(timer).ok());
             changed(&[TIMER_PREFIX, &name].concat(), stored.as_deref());
+        }
+    }
+
+    /// Passes the timers that one partition's points have set to `take`, and removes them. Those that no point has
+    /// set go with the first partition that asks.
+    pub fn extract(&mut self, partition_id: PartitionId, take: Changed<'_>) {
+        let is_its_own =
+            |timer: &Timer| [partition_id, PartitionId::default()].contains(&timer.0.partition_id);
+        for name in Vec::from_iter(
+            self.by_name.iter().filter(|(_, timer)| is_its_own(timer)).map(|(name, _)| name.clone()),
+        ) {
+            let stored = self.clear(&name).and_then(|arrival| postcard::to_stdvec(&Timer(arrival)).ok());
+            take(&[TIMER_PREFIX, &name].concat(), stored.as_deref());
         }
     }
 

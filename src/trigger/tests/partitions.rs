@@ -27,7 +27,12 @@ fn timers_raise_alerts_only_about_devices_that_are_still_ours() {
             }
         }
         let snapshot = SourceSnapshot {
-            assignment: Assignment { since: START, topics: vec![(2, vec![0])], foreign: vec![partitions[1]] },
+            assignment: Assignment {
+                since: START,
+                topics: vec![(2, vec![0])],
+                foreign: vec![partitions[1]],
+                key_depth: None,
+            },
             ..Watermark { since: START, until: START + 60_000_000 }.into()
         };
         stage.tick(&[("in".into(), snapshot)].into(), &mut recorder);

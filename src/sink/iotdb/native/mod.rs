@@ -66,6 +66,7 @@ impl SinkConfig for Settings {
         Ok(Arc::new(NativeSink {
             pool: SessionPool::new(server, self.pool_size.0)?,
             tables: Tables::default(),
+            timeout: self.timeout.0,
         }))
     }
 
