@@ -1,4 +1,5 @@
 # standalone: a StatefulSet of its own, for MQTT or Kafka.
+# workers: a Deployment with no lasting volume, for Kafka sources with a state_topic.
 # sidecar: a patch that adds afterwrite to the database's StatefulSet.
 mode: standalone
 
@@ -52,6 +53,26 @@ standalone:
     # For journal.max_size, which is 10GiB by default, the state and the dead letters.
     size: 12Gi
     className: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+workers:
+  # The scaler sets this while it is enabled. Workers beyond the number of partitions stay idle.
+  replicas: 2
+  # How many workers a drain may take at once, as a number or a share such as "25%". null makes no disruption budget.
+  maxUnavailable: 1
+  # Scales by the lag of the first source's group. This needs KEDA.
+  scaler:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 10
+    # Uncommitted records for each worker. Keep it above what one worker reads between two commits, which is up to 30 s.
+    lag: 100000
+    # Further settings of KEDA's Kafka scaler, such as tls, and the TriggerAuthentication that has its login.
+    metadata: {}
+    authenticationRef: ""
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []

@@ -187,7 +187,17 @@ impl Control {
 
     /// Parses and runs one statement.
     pub fn execute(&self, caller: &Caller, text: &str) -> Result<Answer, Refusal> {
-        let reply = match sql::parse_statement(text)? {
+        let statement = sql::parse_statement(text)?;
+        let is_change = matches!(
+            statement,
+            Statement::CreateTrigger(_)
+                | Statement::DropTrigger { .. }
+                | Statement::StartTrigger(_)
+                | Statement::StopTrigger(_)
+                | Statement::CreateStream(_)
+                | Statement::DropStream { .. }
+        );
+        let mut reply = match statement {
             Statement::Select(select) => return self.select(caller, select).map(Answer::Lines),
             Statement::CreateTrigger(statement) => self.create_trigger(caller, &statement, text),
             Statement::DropTrigger { name, if_exists, on } => {
@@ -203,7 +213,14 @@ impl Control {
             Statement::ExplainStream(name) => self.explain_stream(caller, &name),
             Statement::ShowGaps => self.show_gaps(caller),
             Statement::ShowStreams => self.show_streams(caller),
-        };
-        reply.map(Answer::Reply)
+        }?;
+        if is_change && self.config().has_leases() {
+            reply.warnings.push(
+                "this applies to this worker only, and is lost with its data_dir; to change all workers, edit their \
+                 configuration file, which under Kubernetes is the chart's ConfigMap"
+                    .into(),
+            );
+        }
+        Ok(Answer::Reply(reply))
     }
 }

@@ -26,7 +26,7 @@ pub fn worker(kafka: &Kafka, topic: &str, source: &str, sink: &str, trigger: &st
 }
 
 #[track_caller]
-fn wait_for_balance(workers: &[&Sidecar], partitions: usize) {
+pub fn wait_for_balance(workers: &[&Sidecar], partitions: usize) {
     let fair_count = (partitions / workers.len()) as f64;
     wait_until("a balanced group", || {
         let held = Vec::from_iter(workers.iter().map(|worker| worker.metric("source_partitions")));

@@ -41,4 +41,5 @@ mod test_command;
 mod torture;
 mod wal_source;
 mod warnings;
+mod workers;
 mod write_back;

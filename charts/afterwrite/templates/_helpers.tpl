@@ -21,6 +21,27 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- toJson $config | lower -}}
 {{- end }}
 
+{{/* The brokers and the group of the workers' first source, as KEDA names them. A source or a stream without a state_topic stops the release, since its points would be lost with a pod. */}}
+{{- define "afterwrite.workerSource" -}}
+{{- $found := list -}}
+{{- range $section, $tables := fromToml .Values.config -}}
+{{- if has (lower $section) (list "sources" "streams") -}}
+{{- range $name, $table := $tables -}}
+{{- $keys := dict -}}
+{{- range $key, $value := $table }}{{ $_ := set $keys (lower $key) $value }}{{ end -}}
+{{- if not $keys.state_topic }}{{ fail (printf "%s.%s needs a state_topic, since workers have no lasting volume" $section $name) }}{{ end -}}
+{{- $brokers := list -}}
+{{- range $broker := splitList "," (join "," (default list $keys.brokers)) | compact -}}
+{{- $brokers = append $brokers (ternary (trim $broker) (printf "%s:9092" (trim $broker)) (regexMatch ":[0-9]+ *$" $broker)) -}}
+{{- end -}}
+{{- $found = append $found (dict "bootstrapServers" (join "," $brokers) "consumerGroup" (default (printf "afterwrite-%s" $name) $keys.group)) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- if not $found }}{{ fail "config needs a Kafka source with a state_topic" }}{{ end -}}
+{{- first $found | toJson -}}
+{{- end }}
+
 {{- define "afterwrite.scheme" -}}
 {{- ternary "HTTP" "HTTPS" (empty (dig "admin" "tls" "" (include "afterwrite.config" . | fromJson))) -}}
 {{- end }}
@@ -71,6 +92,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if and $.Values.serviceMonitor.enabled (eq $rule.alert "AfterwriteMissing") -}}
 {{- $found := printf "count(up{namespace=%q, job=%q}) or vector(0)" $.Release.Namespace $job -}}
 {{- $wanted := printf "max(kube_statefulset_replicas{namespace=%q, statefulset=%q}) or vector(%d)" $.Release.Namespace $set (ternary 1 $.Values.standalone.replicas $isSidecar | int64) -}}
+{{- if eq $.Values.mode "workers" -}}
+{{- $least := ternary $.Values.workers.scaler.minReplicas $.Values.workers.replicas $.Values.workers.scaler.enabled -}}
+{{- $wanted = printf "max(kube_deployment_spec_replicas{namespace=%q, deployment=%q}) or vector(%d)" $.Release.Namespace $set (int64 $least) -}}
+{{- end -}}
 {{- $_ := set $rule "expr" (printf "(%s) < (%s)" $found $wanted) -}}
 {{- $_ := set $rule.labels "namespace" $.Release.Namespace -}}
 {{- $_ := set $rule.labels "job" $job -}}

@@ -22,7 +22,10 @@
     - { name: AFTERWRITE__DATA_DIR, value: /var/lib/afterwrite }
     - { name: AFTERWRITE__TRIGGER_ROOT_DIR, value: /etc/afterwrite }
     - { name: AFTERWRITE__ADMIN__LISTEN, value: {{ printf "%s:9667" .Values.listenAddress | quote }} }
+    {{- /* A Deployment's pod never comes back under its name, so the group must not wait for it. */}}
+    {{- if ne .Values.mode "workers" }}
     - { name: AFTERWRITE__INSTANCE_ID, value: {{ printf "$(POD_NAME).%s" .Release.Namespace | quote }} }
+    {{- end }}
     {{- range $name, $from := .Values.secretEnv }}
     - name: {{ quote $name }}
       valueFrom: { secretKeyRef: { name: {{ quote $from.secret }}, key: {{ quote $from.key }} } }
@@ -63,13 +66,17 @@
 {{- define "afterwrite.volumes" -}}
 - name: afterwrite-config
   configMap: { name: {{ include "afterwrite.name" . }} }
+{{- if eq .Values.mode "workers" }}
+- name: data
+  emptyDir: {}
+{{- end }}
 {{- range $number, $secret := .Values.secretFiles }}
 - name: afterwrite-secret-{{ $number }}
   secret: { secretName: {{ quote $secret }} }
 {{- end }}
 {{- end }}
 
-{{/* What both uses put into a pod's spec, beside the container. */}}
+{{/* What all uses put into a pod's spec, beside the container. */}}
 {{- define "afterwrite.pod" -}}
 terminationGracePeriodSeconds: {{ include "afterwrite.gracePeriod" . }}
 volumes: {{- include "afterwrite.volumes" . | nindent 2 }}

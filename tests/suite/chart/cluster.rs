@@ -83,10 +83,10 @@ impl Cluster {
         self.run("kubectl create --filename object.json");
     }
 
-    /// A stand-in for one of the Prometheus Operator's, which takes any `spec`.
-    pub fn add_kind(&self, kind: &str) {
+    /// Adds a stand-in for one of an operator's kinds, which takes any `spec`.
+    pub fn add_kind(&self, group: &str, version: &str, kind: &str) {
         let plural = format!("{}s", kind.to_lowercase());
-        let name = format!("{plural}.monitoring.coreos.com");
+        let name = format!("{plural}.{group}");
         let schema =
             json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
         self.create(&json!({
@@ -94,10 +94,10 @@ impl Cluster {
             "kind": "CustomResourceDefinition",
             "metadata": { "name": name },
             "spec": {
-                "group": "monitoring.coreos.com",
+                "group": group,
                 "scope": "Namespaced",
                 "names": { "kind": kind, "plural": plural },
-                "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }],
+                "versions": [{ "name": version, "served": true, "storage": true, "schema": schema }],
             },
         }));
         wait_until(&name, || self.shell(&format!("kubectl get {name}")).output().unwrap().status.success());

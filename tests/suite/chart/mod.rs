@@ -19,6 +19,12 @@ fn values_that_cannot_work_are_refused() {
         ("mode=sidecar", "statefulSet"),
         ("sidecar.writableFolder=cdc_raw", "sidecar.dataVolume"),
         ("standalone.replica=2", "replica"),
+        ("mode=workers", "needs a Kafka source with a state_topic"),
+        ("mode=workers,config=sources.hub.type = 'kafka'", "sources.hub needs a state_topic"),
+        (
+            "mode=workers,workers.scaler.enabled=true,config=sources.hub.state_topic = 's'",
+            "set workers.scaler.metadata.bootstrapServers",
+        ),
         ("config=[sinks", "config is not valid TOML"),
         ("terminationGracePeriodSeconds=8", "must be above shutdown_timeout"),
     ] {
@@ -61,12 +67,13 @@ fn the_release_s_rules_notice_a_replica_that_is_no_target() {
 }
 
 #[test]
-fn both_uses_are_accepted_and_their_configurations_are_valid() {
+fn all_uses_are_accepted_and_their_configurations_are_valid() {
     let (cluster, manual) = (Cluster::start(), page("docs/kubernetes.md"));
     for kind in ["ServiceMonitor", "PrometheusRule"] {
-        cluster.add_kind(kind);
+        cluster.add_kind("monitoring.coreos.com", "v1", kind);
     }
-    let [sidecar, standalone] = Vec::from_iter(blocks(&manual, "yaml"))[..] else { panic!("two examples") };
+    cluster.add_kind("keda.sh", "v1alpha1", "ScaledObject");
+    let [sidecar, standalone, workers] = Vec::from_iter(blocks(&manual, "yaml"))[..] else { panic!("three examples") };
     let install = |name: &str, values: &str| {
         cluster.write("values.yaml", values);
         cluster.run("helm lint --strict $CHART --values values.yaml");
@@ -98,6 +105,22 @@ fn both_uses_are_accepted_and_their_configurations_are_valid() {
     assert_eq!(
         cluster.get("servicemonitor workers-afterwrite")["spec"]["endpoints"][0]["port"],
         cluster.get("service workers-afterwrite")["spec"]["ports"][0]["name"]
+    );
+
+    install("fleet", workers);
+    let pod = cluster.get("deployment fleet-afterwrite")["spec"]["template"]["spec"].take();
+    cluster.create(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "fleet" }, "spec": pod }));
+    assert!(!pod.to_string().contains("INSTANCE_ID") && pod.to_string().contains("emptyDir"), "{pod}");
+    assert_checks(&cluster.get("configmap fleet-afterwrite"), &pod["containers"][0]);
+    assert_eq!(cluster.get("poddisruptionbudget fleet-afterwrite")["spec"]["maxUnavailable"], 1);
+    assert_eq!(
+        cluster.get("scaledobject fleet-afterwrite")["spec"]["triggers"][0]["metadata"],
+        json!({
+            "bootstrapServers": "kafka:9092",
+            "consumerGroup": "afterwrite-hub",
+            "lagThreshold": "100000",
+            "excludePersistentLag": "true",
+        })
     );
 }
 

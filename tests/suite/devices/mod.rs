@@ -22,7 +22,7 @@ fn printing(broker: &Mosquitto) -> Sidecar {
 }
 
 /// Returns the command that runs Python code with the outside clients, and with `PORT` set.
-fn python(port: u16, code: &str) -> Command {
+pub fn python(port: u16, code: &str) -> Command {
     let mut command = Command::new("/usr/bin/python3");
     command.env("PYTHONPATH", installed("PYTHON_CLIENTS", "python-clients-2"));
     command.args(["-u", "-c", &format!("PORT = {port}\n{code}")]);

@@ -1,4 +1,4 @@
-//! Runs a real Kafka broker, with clients that produce and consume.
+//! Runs real Kafka brokers, with clients that produce and consume.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -19,13 +19,20 @@ use super::{Certificates, Gate, Process, Received, block_on, free_port, jvm, wai
 /// A broker tells its clients where to connect, so each gate needs a listener of its own.
 const GATES: usize = 12;
 const TIMEOUT: Duration = Duration::from_secs(30);
+const STARTED: &str = "Kafka Server started";
 
-/// One broker. Its secure listener demands TLS with a client's certificate, and the login `app`, `app-secret`.
+/// One broker, or a cluster. The first broker's secure listener demands TLS with a client's certificate, and the
+/// login `app`, `app-secret`. That login may do anything to a resource that has no ACL.
 pub struct Kafka {
     pub port: u16,
     pub secure_port: u16,
     pub certificates: Certificates,
     gates: Mutex<Vec<Gate>>,
+    brokers: Vec<Broker>,
+}
+
+struct Broker {
+    port: u16,
     process: Process,
     dir: TempDir,
 }
@@ -37,48 +44,82 @@ impl Kafka {
     }
 
     pub fn start() -> Self {
-        let (dir, certificates) = (tempfile::tempdir().unwrap(), Certificates::make());
-        let [port, controller, secure_port] = [0; 3].map(|_| free_port());
+        Self::cluster(1)
+    }
+
+    /// Every broker has a replica of every partition, and a majority of them must take each write.
+    pub fn cluster(size: usize) -> Self {
+        let (certificates, secure_port) = (Certificates::make(), free_port());
+        let ports = Vec::from_iter((0..size).map(|_| (free_port(), free_port())));
+        let voters = (1..).zip(&ports).map(|(id, (_, controller))| format!("{id}@127.0.0.1:{controller}"));
+        let (voters, majority) = (Vec::from_iter(voters).join(","), size / 2 + 1);
         let gated = Vec::from_iter((0..GATES).map(|_| free_port()).map(|port| (port, Gate::to(port))));
         let each = |entry: &dyn Fn(&(u16, Gate)) -> String| {
             String::from_iter(
                 gated.iter().enumerate().map(|(number, one)| format!(",G{number}:{}", entry(one))),
             )
         };
-        let open = format!("PLAINTEXT://127.0.0.1:{port},SECURE://127.0.0.1:{secure_port}");
         let keys = ["server.key", "server.pem"]
             .map(|name| std::fs::read_to_string(certificates.path(name)).unwrap());
-        std::fs::write(dir.path().join("keys.pem"), keys.concat()).unwrap();
-        let properties = format!(
-            "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.voters=1@127.0.0.1:{controller}
+        let launch_broker = |(id, &(port, controller)): (usize, &(u16, u16))| {
+            let open = format!("PLAINTEXT://127.0.0.1:{port}");
+            let (mut listeners, mut advertised) = (open.clone(), open);
+            if id == 1 {
+                let secure = format!(",SECURE://127.0.0.1:{secure_port}");
+                listeners.extend([secure.clone(), each(&|(port, _)| format!("//127.0.0.1:{port}"))]);
+                advertised.extend([secure, each(&|(_, gate)| format!("//127.0.0.1:{}", gate.port))]);
+            }
+            let properties = format!(
+                "process.roles=broker,controller\nnode.id={id}\ncontroller.quorum.voters={voters}
 controller.listener.names=CONTROLLER\nlog.dirs=data
-listeners={open},CONTROLLER://127.0.0.1:{controller}{}\nadvertised.listeners={open}{}
+listeners={listeners},CONTROLLER://127.0.0.1:{controller}\nadvertised.listeners={advertised}
 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SECURE:SASL_SSL{}
-num.network.threads=1\nnum.io.threads=2\noffsets.topic.replication.factor=1\noffsets.topic.num.partitions=1
-transaction.state.log.replication.factor=1\ntransaction.state.log.min.isr=1\ntransaction.state.log.num.partitions=1
+num.network.threads=1\nnum.io.threads=2\noffsets.topic.replication.factor={size}\noffsets.topic.num.partitions=1
+default.replication.factor={size}\nmin.insync.replicas={majority}\ntransaction.state.log.replication.factor={size}
+transaction.state.log.min.isr={majority}\ntransaction.state.log.num.partitions=1
+transaction.abort.timed.out.transaction.cleanup.interval.ms=1000
 group.initial.rebalance.delay.ms=0\ngroup.min.session.timeout.ms=1000\nlog.cleaner.dedupe.buffer.size=2097152
 broker.session.timeout.ms=3000\nbroker.heartbeat.interval.ms=500
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+allow.everyone.if.no.acl.found=true\nsuper.users=User:ANONYMOUS
 ssl.keystore.type=PEM\nssl.keystore.location=keys.pem\nssl.truststore.type=PEM\nssl.truststore.location={}
 listener.name.secure.ssl.client.auth=required\nsasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256
 listener.name.secure.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_app=\"app-secret\";
 listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;\n",
-            each(&|(port, _)| format!("//127.0.0.1:{port}")),
-            each(&|(_, gate)| format!("//127.0.0.1:{}", gate.port)),
-            each(&|_| "PLAINTEXT".into()),
-            certificates.path("ca.pem"),
-        );
-        std::fs::write(dir.path().join("server.properties"), properties).unwrap();
-        let format = "kafka.tools.StorageTool format -t MkU3OEVBNTcwNTJENDM2Qk -c server.properties \
-                      --add-scram SCRAM-SHA-256=[name=app,password=app-secret]";
-        let formatted = java(&dir, format).output().unwrap();
-        assert!(formatted.status.success(), "{formatted:?}");
+                each(&|_| "PLAINTEXT".into()),
+                certificates.path("ca.pem"),
+            );
+            let dir = tempfile::tempdir().unwrap();
+            std::fs::write(dir.path().join("keys.pem"), keys.concat()).unwrap();
+            std::fs::write(dir.path().join("server.properties"), properties).unwrap();
+            let format = "kafka.tools.StorageTool format -t MkU3OEVBNTcwNTJENDM2Qk -c server.properties \
+                          --add-scram SCRAM-SHA-256=[name=app,password=app-secret]";
+            let formatted = java(&dir, format).output().unwrap();
+            assert!(formatted.status.success(), "{formatted:?}");
+            Broker { port, process: launch(&dir), dir }
+        };
+        // A broker is ready only once a majority runs, so all are launched first.
+        let mut brokers = Vec::from_iter((1..).zip(&ports).map(launch_broker));
+        for broker in &mut brokers {
+            broker.process.wait_for_log(STARTED);
+        }
         let gates = Mutex::new(gated.into_iter().map(|(_, gate)| gate).collect());
-        Self { port, secure_port, certificates, gates, process: launch(&dir), dir }
+        Self { port: brokers[0].port, secure_port, certificates, gates, brokers }
     }
 
     pub fn restart(&mut self, signal: Signal) {
-        self.process.end(signal);
-        self.process = launch(&self.dir);
+        self.restart_broker(0, signal);
+    }
+
+    pub fn restart_broker(&mut self, number: usize, signal: Signal) {
+        let broker = &mut self.brokers[number];
+        broker.process.end(signal);
+        broker.process = launch(&broker.dir);
+        broker.process.wait_for_log(STARTED);
+    }
+
+    fn addresses(&self) -> Vec<String> {
+        self.brokers.iter().map(|broker| format!("127.0.0.1:{}", broker.port)).collect()
     }
 
     pub fn gate(&self) -> Gate {
@@ -86,7 +127,7 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
     }
 
     pub fn config(&self) -> ClientConfig {
-        ClientConfig::from_iter([("bootstrap.servers".into(), format!("127.0.0.1:{}", self.port))])
+        ClientConfig::from_iter([("bootstrap.servers".into(), self.addresses().join(","))])
     }
 
     /// A name that no other test has.
@@ -102,13 +143,12 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
     }
 
     pub fn create(&self, name: &str, partitions: i32) {
-        let (admin, topic) = (self.admin(), NewTopic::new(name, partitions, TopicReplication::Fixed(1)));
+        let (admin, topic) = (self.admin(), NewTopic::new(name, partitions, TopicReplication::Fixed(-1)));
         block_on(admin.create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
         let has_leader = |partition| admin.inner().fetch_watermarks(name, partition, TIMEOUT).is_ok();
         wait_until("a topic's leaders", || (0..partitions).all(has_leader));
     }
 
-    #[allow(dead_code, reason = "for the benchmarks")]
     pub fn delete(&self, topics: &[&str]) {
         block_on(self.admin().delete_topics(topics, &AdminOptions::new())).unwrap();
     }
@@ -137,7 +177,10 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
 
     /// The table of the source `hub`, whose group has the topic's name.
     pub fn source(&self, topic: &str, more: &str) -> String {
-        format!("[sources.hub]\n{}topics = ['{topic}']\ngroup = '{topic}'\n{more}\n", Self::at(self.port))
+        let brokers = self.addresses();
+        format!(
+            "[sources.hub]\ntype = 'kafka'\nbrokers = {brokers:?}\ntopics = ['{topic}']\ngroup = '{topic}'\n{more}\n"
+        )
     }
 
     pub fn kcat(&self, topic: &str, arguments: &str) -> Command {
@@ -194,7 +237,5 @@ fn java(dir: &TempDir, arguments: &str) -> Command {
 }
 
 fn launch(dir: &TempDir) -> Process {
-    let mut process = Process::start(&mut java(dir, "kafka.Kafka server.properties"));
-    process.wait_for_log("Kafka Server started");
-    process
+    Process::start(&mut java(dir, "kafka.Kafka server.properties"))
 }

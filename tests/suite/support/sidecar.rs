@@ -172,7 +172,8 @@ impl Sidecar {
         wait_until("the metrics to add up", || {
             let text = self.get("/metrics").1;
             let points = |name: &str| sum(&text, &format!("points_{name}_total"));
-            let settled = points("delivered") + points("dead_lettered") + points("dropped");
+            let settled =
+                points("delivered") + points("dead_lettered") + points("dropped") + points("handed_over");
             points("in") == points("journalled") + points("filtered")
                 && points("matched") == settled + sum(&text, "queue_depth")
         });
