@@ -22,12 +22,13 @@ mod streams;
 #[path = "../../tests/suite/support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
+mod workers;
 
 use report::Report;
 
 type Group = (&'static str, fn(&mut Report));
 
-const GROUPS: [Group; 12] = [
+const GROUPS: [Group; 13] = [
     ("http", http::run),
     ("distant", distant::run),
     ("mqtt", mqtt::run),
@@ -38,6 +39,7 @@ const GROUPS: [Group; 12] = [
     ("scale", scale::run),
     ("idle", idle::run),
     ("kafka", kafka::run),
+    ("workers", workers::run),
     ("cassandra", cassandra::run),
     ("logic", logic::run),
 ];

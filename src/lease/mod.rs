@@ -124,7 +124,7 @@ impl Session {
         self.renewed.lock().as_ref().is_ok_and(|last| last.elapsed() < self.timeout)
     }
 
-    fn end(&self, reason: String) {
+    pub fn end(&self, reason: String) {
         *self.renewed.lock() = Err(reason);
     }
 

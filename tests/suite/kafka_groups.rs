@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::AdminOptions;
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{Offset, TopicPartitionList};
 
@@ -128,8 +128,7 @@ fn the_offset_passes_a_transaction_s_marker_so_an_emptied_partition_is_no_gap() 
 #[test]
 fn a_point_is_not_blamed_for_a_batch_that_is_too_large() {
     let (kafka, topic) = (Kafka::shared(), Kafka::name());
-    let small = NewTopic::new(&topic, 1, TopicReplication::Fixed(1)).set("max.message.bytes", "20000");
-    block_on(kafka.admin().create_topics([&small], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    kafka.create_with(&topic, 1, &[("max.message.bytes", "20000")]);
     let sink = kafka.sink(&topic) + "compression = 'none'\nproperties = { linger.ms = 200 }";
     let sidecar = Sidecar::forwarding(&sink, "batch_size = 1").started();
     let mut wal = sidecar.wal("root.sg-1");

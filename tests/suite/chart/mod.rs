@@ -73,7 +73,9 @@ fn all_uses_are_accepted_and_their_configurations_are_valid() {
         cluster.add_kind("monitoring.coreos.com", "v1", kind);
     }
     cluster.add_kind("keda.sh", "v1alpha1", "ScaledObject");
-    let [sidecar, standalone, workers] = Vec::from_iter(blocks(&manual, "yaml"))[..] else { panic!("three examples") };
+    let [sidecar, standalone, workers] = Vec::from_iter(blocks(&manual, "yaml"))[..] else {
+        panic!("three examples")
+    };
     let install = |name: &str, values: &str| {
         cluster.write("values.yaml", values);
         cluster.run("helm lint --strict $CHART --values values.yaml");
@@ -109,7 +111,8 @@ fn all_uses_are_accepted_and_their_configurations_are_valid() {
 
     install("fleet", workers);
     let pod = cluster.get("deployment fleet-afterwrite")["spec"]["template"]["spec"].take();
-    cluster.create(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "fleet" }, "spec": pod }));
+    cluster
+        .create(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "fleet" }, "spec": pod }));
     assert!(!pod.to_string().contains("INSTANCE_ID") && pod.to_string().contains("emptyDir"), "{pod}");
     assert_checks(&cluster.get("configmap fleet-afterwrite"), &pod["containers"][0]);
     assert_eq!(cluster.get("poddisruptionbudget fleet-afterwrite")["spec"]["maxUnavailable"], 1);

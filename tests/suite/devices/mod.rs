@@ -7,7 +7,6 @@ mod suggest;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::process::Command;
 
 use base64::Engine;
 use serde_json::json;
@@ -19,14 +18,6 @@ fn printing(broker: &Mosquitto) -> Sidecar {
     let sidecar = Sidecar::new(&Sidecar::route("", "type = 'stdout'", ""));
     fs::write(sidecar.path("mqtt_source.yaml"), format!("server: tcp://127.0.0.1:{}", broker.port)).unwrap();
     sidecar
-}
-
-/// Returns the command that runs Python code with the outside clients, and with `PORT` set.
-pub fn python(port: u16, code: &str) -> Command {
-    let mut command = Command::new("/usr/bin/python3");
-    command.env("PYTHONPATH", installed("PYTHON_CLIENTS", "python-clients-2"));
-    command.args(["-u", "-c", &format!("PORT = {port}\n{code}")]);
-    command
 }
 
 /// Waits for this many points, and returns each as `series=value`, sorted.

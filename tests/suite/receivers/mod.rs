@@ -6,8 +6,6 @@ mod mqtt5;
 mod recipes;
 mod shapes;
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -47,7 +45,5 @@ for headers, body in json.load(open(sys.argv[2])):
     let file = tempfile::NamedTempFile::new().unwrap();
     let pair = |request: &Request| json!([request.headers, String::from_utf8(request.unpacked()).unwrap()]);
     std::fs::write(&file, Value::from_iter(requests.iter().map(pair)).to_string()).unwrap();
-    let mut python = Command::new("/usr/bin/python3");
-    python.env("PYTHONPATH", installed("PYTHON_CLIENTS", "python-clients-2"));
-    printed(python.args(["-c", VERIFY, secret]).arg(file.path())).lines().map(|line| line == "True").collect()
+    printed(python(0, VERIFY).arg(secret).arg(file.path())).lines().map(|line| line == "True").collect()
 }

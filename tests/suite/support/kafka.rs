@@ -143,7 +143,12 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
     }
 
     pub fn create(&self, name: &str, partitions: i32) {
-        let (admin, topic) = (self.admin(), NewTopic::new(name, partitions, TopicReplication::Fixed(-1)));
+        self.create_with(name, partitions, &[]);
+    }
+
+    pub fn create_with(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
+        let (admin, mut topic) = (self.admin(), NewTopic::new(name, partitions, TopicReplication::Fixed(-1)));
+        topic.config = settings.into();
         block_on(admin.create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
         let has_leader = |partition| admin.inner().fetch_watermarks(name, partition, TIMEOUT).is_ok();
         wait_until("a topic's leaders", || (0..partitions).all(has_leader));

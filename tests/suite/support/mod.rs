@@ -20,6 +20,7 @@ mod wal_writer;
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -80,6 +81,14 @@ pub fn installed(variable: &str, name: &str) -> PathBuf {
     let dir = read(variable).unwrap_or(cache.join(name));
     assert!(dir.is_dir(), "{name} is not in {}; run scripts/install-servers", dir.display());
     dir
+}
+
+/// Returns the command that runs Python code with the outside clients, and with `PORT` set.
+pub fn python(port: u16, code: &str) -> Command {
+    let mut command = Command::new("/usr/bin/python3");
+    command.env("PYTHONPATH", installed("PYTHON_CLIENTS", "python-clients-2"));
+    command.args(["-u", "-c", &format!("PORT = {port}\n{code}")]);
+    command
 }
 
 pub fn fixture(release: &str, path: &str) -> PathBuf {

@@ -188,7 +188,7 @@ producer = confluent_kafka.Producer({{'bootstrap.servers': f'127.0.0.1:{{PORT}}'
 producer.produce('{}', Payload({payload}).SerializeToString(), 'spBv1.0/g/{kind}/n')\nproducer.flush()",
             hub.topic
         );
-        printed(&mut crate::devices::python(hub.kafka.port, &code));
+        printed(&mut python(hub.kafka.port, &code));
     };
     let mut first = hub.alone(&config);
     send(

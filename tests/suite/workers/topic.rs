@@ -1,7 +1,5 @@
 //! The state topic itself: its checks, and what is written to it and read from it.
 
-use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
-
 use super::*;
 
 const STDOUT: &str = "type = 'stdout'";
@@ -12,9 +10,7 @@ fn wait_for_problem(worker: &Sidecar, text: &str) {
 }
 
 fn create(hub: &Hub, partitions: i32, policy: &str) {
-    let name = hub.state_topic();
-    let topic = NewTopic::new(&name, partitions, TopicReplication::Fixed(1)).set("cleanup.policy", policy);
-    block_on(hub.kafka.admin().create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    hub.kafka.create_with(&hub.state_topic(), partitions, &[("cleanup.policy", policy)]);
 }
 
 #[test]
@@ -44,7 +40,7 @@ acl = AclBinding('TOPIC', '{}', 'LITERAL', 'User:{user}', '*', '{right}', 'ALLOW
 admin.create_acls([acl])[acl].result()",
             hub.state_topic()
         );
-        printed(&mut crate::devices::python(hub.kafka.port, &code));
+        printed(&mut python(hub.kafka.port, &code));
     };
     grant("other", "READ");
     let source = hub.source().replace(&hub.kafka.port.to_string(), &hub.kafka.secure_port.to_string());

@@ -11,7 +11,7 @@ use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
 use rdkafka::{Offset, TopicPartitionList};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::*;
 
@@ -27,7 +27,7 @@ sums = { path = 'root.*.*.s', sinks = ['out'], window = { size = 7 }, select = '
 rates = { path = 'root.*.*.s', sinks = ['out'], select = 'value - previous.value', into = '{{.series}}_rate' }
 ratios = { path = 'root.*.*.s', sinks = ['out'], select = 'value + latest.mode', into = '{{.series}}_with_mode' }
 totals = { path = 'root.*.*.s', sinks = ['out'], script = 'totals.js' }
-hot = { path = 'root.*.*.s', sinks = ['alerts'], alert = { when = 'value > 80', clear = 'value < 10' } }
+hot = { path = 'root.*.*.s', sinks = ['alerts'], alert = { when = 'value > 80', clear = 'value < 10', annotations.at = '{{.timestamp}}' } }
 plain = { path = 'root.*.*.s', sinks = ['plain'] }
 
 [triggers.lines]
@@ -85,8 +85,12 @@ impl Outputs {
     fn take_and_answer(&self, status: &'static str) {
         let objects = self.objects.clone();
         self.receiver.answer(move |request| {
-            let message: Vec<Value> = serde_json::from_slice(&request.body).unwrap();
-            objects.lock().extend(message.iter().map(Value::to_string));
+            let message: Vec<Map<String, Value>> = serde_json::from_slice(&request.body).unwrap();
+            for mut object in message {
+                // These are times of the worker's own clock.
+                object.retain(|key, _| !["startsAt", "endsAt"].contains(&key.as_str()));
+                objects.lock().insert(Value::from(object).to_string());
+            }
             status
         });
     }
@@ -246,6 +250,7 @@ impl Rig {
             self.kafka.source(&self.topic, "start = 'beginning'").replace("group = '", "group = 'unbroken-");
         let mut worker = unbroken.worker(&source);
         unbroken.plain.1.wait_for(readings);
+        worker.wait_for_metric("journal_backlog_bytes", 0);
         worker.stop();
         let (got, expected) = (self.outputs.objects.lock(), unbroken.objects.lock());
         for kind in ["s_sum", "s_rate", "s_with_mode", "\"total", "\"sum", "firing", "resolved"] {

@@ -13,9 +13,9 @@ use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use tracing::warn;
 
-use super::StateTopic;
 use super::partition::{CacheBacklog, OwnedPartition};
 use super::transaction::PartitionCommit;
+use super::{StateTopic, transaction_timeout};
 use crate::lease::Barrier;
 use crate::model::PartitionId;
 use crate::source::kafka::member::KafkaConsumer;
@@ -43,7 +43,7 @@ pub(super) enum Step {
     /// The outputs before this offset have yet to be settled.
     Delivery { end: u64 },
     /// A thread makes the transaction. After a failure, the round goes back to `Delivery`.
-    Transaction { end: u64, thread: JoinHandle<Transacted> },
+    Transaction { end: u64, thread: JoinHandle<Transacted>, began: Instant },
 }
 
 /// The state of the current round, or the time of the next.
@@ -155,8 +155,13 @@ impl StateTopic {
         {
             self.begin_transaction(client, end)?;
         }
-        if matches!(&self.round.step, Step::Transaction { thread, .. } if thread.is_finished()) {
-            self.end_transaction(client)?;
+        if let Step::Transaction { thread, began, .. } = &self.round.step {
+            if thread.is_finished() {
+                self.end_transaction(client)?;
+            } else if began.elapsed() > transaction_timeout(&self.settings) + self.patience() {
+                // After a broker's crash, the library can outwait the time that a call was given.
+                self.session.end("Kafka has not answered a transaction".into());
+            }
         }
         // A round whose partitions have all gone has nothing left to wait for.
         let is_void = self.owned.iter().all(|owned| owned.at_barrier.is_none());
@@ -227,6 +232,7 @@ impl StateTopic {
         self.round.step = Step::Transaction {
             end,
             thread: std::thread::Builder::new().name("commit".into()).spawn(transact)?,
+            began: Instant::now(),
         };
         Ok(())
     }
@@ -241,6 +247,7 @@ impl StateTopic {
         };
         let Transacted { partitions, outcome, took } =
             thread.join().ok().context("a commit's thread failed")?;
+        let is_void = self.owned.iter().all(|owned| owned.at_barrier.is_none());
         for (commit, cache_backlog) in partitions {
             let Some(owned) = self.owned.iter_mut().find(|owned| owned.lease.id == commit.lease) else {
                 continue;
@@ -262,6 +269,8 @@ impl StateTopic {
                 self.round.cost += took;
                 self.end_round(member.inbox.lock().writer.journal().head());
             }
+            // The partitions have left meanwhile, so the failure says nothing about those that we have now.
+            Err(_) if is_void => {}
             Err(cause) => {
                 let since = self.commit_failure.take().map_or_else(Instant::now, |(since, _)| since);
                 self.commit_failure = Some((since, format!("cannot commit to the state topic: {cause:#}")));

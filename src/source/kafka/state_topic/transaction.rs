@@ -145,8 +145,9 @@ impl Committer {
         while producer.in_flight_count() > 0 {
             wait_for_brokers(producer, deadline)?;
         }
-        if let Some(error) = deliveries.error.lock().take() {
-            return Err(error.into());
+        let refusal = deliveries.error.lock().take();
+        if let Some(error) = refusal {
+            return Err(cause_of(error, producer).into());
         }
 
         let mut ends = std::mem::take(&mut *deliveries.offsets.lock());
@@ -188,13 +189,21 @@ impl Committer {
                     return Err(anyhow::anyhow!("{error}"))
                         .context(format!("the key {key:.100?} of a trigger's state is too long"));
                 }
-                Err((error, _)) => {
-                    return Err(producer.context().error.lock().take().unwrap_or(error).into());
-                }
+                Err((error, _)) => return Err(cause_of(error, producer).into()),
             }
             wait_for_brokers(producer, deadline)?;
         }
     }
+}
+
+/// Returns why the transaction has failed, since its records are then refused or discarded without that reason.
+/// The library gives it as the answer to any step, and refuses this one in any case.
+fn cause_of(error: KafkaError, producer: &BaseProducer<Deliveries>) -> KafkaError {
+    producer
+        .begin_transaction()
+        .err()
+        .filter(|cause| cause.rdkafka_error_code() != Some(Code::State))
+        .unwrap_or(error)
 }
 
 /// Serves the brokers' answers for a moment.
