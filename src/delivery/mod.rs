@@ -101,7 +101,9 @@ impl Delivery {
         let mut progress: BTreeMap<_, _> = self.storage.store.progress()?;
         let mut dispatcher = self.dispatcher.lock();
         let extent = JournalExtent::of(&self.storage.journal);
+        let mut were_running = BTreeSet::new();
         for (resumed, current) in dispatcher.progress() {
+            were_running.insert(resumed.route.name.clone());
             progress.insert(resumed.route.name.clone(), current);
         }
         let with_outputs = switch_stages(extent.head);
@@ -110,9 +112,17 @@ impl Delivery {
         }
         let routes = self.routes.fit(config, intent, &mut progress, &with_outputs, extent);
         dispatcher.set_routes(routes);
+        let orphans = self.routes.orphans(progress, extent);
+        // A commit would pass the backlog of a sink that a trigger has lost, and that of a renamed one would be lost.
+        for (name, _) in orphans.iter().filter(|(name, kept)| kept.is_some() && were_running.contains(name)) {
+            if config.triggers.contains_key(&name.trigger) {
+                let reason = format!("the trigger {} had a backlog for the sink {}", name.trigger, name.sink);
+                self.storage.leases.end_sessions_of(&name.trigger, &reason);
+            }
+        }
         drop(dispatcher);
         self.notifier.notify();
-        Ok(self.routes.orphans(progress, extent))
+        Ok(orphans)
     }
 
     /// Enters a phase, and waits until every queue is through with the journal or has given up.

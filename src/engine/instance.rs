@@ -249,6 +249,7 @@ impl StageInstance {
     pub fn take_up(&mut self, lease: &Arc<Lease>, setup: &WorkerSetup, output: &mut JournalOutput) {
         let name = &self.stage_versions.name;
         if self.partitions.has(lease.id)
+            || self.migration_failure.is_some()
             || !lease.is_live()
             || !setup.storage.leases.is_read_by(&lease.source, name)
         {

@@ -77,7 +77,9 @@ impl LeaseWatch {
             }
             let own = instance.partitions.snapshots(&name, barrier, output);
             instance.set_aside_if_failed(setup);
-            if !instance.is_set_aside() {
+            if instance.is_set_aside() {
+                barrier.mark_stuck();
+            } else {
                 snapshots.extend(own);
                 stages.push(name);
             }

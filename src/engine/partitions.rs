@@ -85,7 +85,7 @@ impl PartitionStages {
         output.begin_for(lease.id);
         if base.definition.sees(&lease.source) {
             let adopted =
-                adopt_local_state(lease, name, base, setup).map_err(|cause| format!("{cause:#}"))?;
+                adopt_local_state(lease, name, base, setup, output).map_err(|cause| format!("{cause:#}"))?;
             let is_adopted = adopted.is_some();
             saved = adopted.unwrap_or(saved);
             let (stage, is_unchanged) = match restored(&base.definition, &saved, clock, setup, output) {
@@ -228,7 +228,8 @@ fn restored(
     let mut stage = Stage::new(own.clone(), &setup.context)?;
     match load(&former) {
         Ok(former) => former.migrate(Some(&mut stage), clock, output)?,
-        Err(_) if own.has_script() && can_read_state_of(own, &former) => stage = load(own)?,
+        Err(_) if !can_read_state_of(own, &former) => {}
+        Err(_) if own.has_script() => stage = load(own)?,
         Err(cause) => return Err(cause),
     }
     Ok((stage, false))
@@ -244,6 +245,7 @@ fn adopt_local_state(
     name: &str,
     base: &mut Stage,
     setup: &WorkerSetup,
+    output: &mut JournalOutput,
 ) -> anyhow::Result<Option<StateRows>> {
     if lease.local_state == LocalState::None {
         return Ok(None);
@@ -251,18 +253,23 @@ fn adopt_local_state(
     let store = &setup.storage.store;
     let stored_name = format!("\u{1}adopted-1/{}/{name}", lease.id.stable().0);
     let mut rows = base.extract(lease.id.stable(), lease.assignment.clone()).map_err(anyhow::Error::msg)?;
-    let mut change = StageChange { stage: stored_name.clone(), ..StageChange::default() };
-    let is_stored = store.cursor_of(&stored_name)?.is_some();
-    if lease.local_state == LocalState::Discard {
-        if is_stored {
-            store.save_stages(&[StageChange { forgets: true, ..change }])?;
+    push_definition(&base.definition, &mut rows);
+    let stored_position = store.cursor_of(&stored_name)?;
+    let change = StageChange { stage: stored_name.clone(), forgets: true, ..StageChange::default() };
+    let LocalState::Adopt(position) = lease.local_state else {
+        if stored_position.is_some() {
+            store.save_stages(&[change])?;
         }
+        // A sink would otherwise repeat the local alerts for ever. Those that Kafka's state has too are sent again.
+        let clock = clock_at(SystemTime::now());
+        let discarded =
+            restored(&base.definition, &rows, clock, setup, output).map_err(anyhow::Error::msg)?.0;
+        let mut alerts = RepeatedAlerts { leases: &setup.storage.leases, output };
+        discarded.migrate(None, clock, &mut alerts).map_err(anyhow::Error::msg)?;
         return Ok(None);
-    }
-    if !is_stored {
-        push_definition(&base.definition, &mut rows);
-        change.cursor = Some(lease.from);
-        store.save_stages(&[StageChange { rows, ..change }])?;
+    };
+    if stored_position != Some(position) {
+        store.save_stages(&[StageChange { rows, cursor: Some(position), ..change }])?;
         info!(
             trigger = name,
             partition = lease.partition,
@@ -277,7 +284,7 @@ fn adopt_local_state(
     Ok(Some(adopted))
 }
 
-/// Passes firing alerts on only to the sinks that repeat them. Any other sink has had them from their last owner.
+/// Passes alerts on only to the sinks that repeat them. Any other sink has had them from their last owner.
 struct RepeatedAlerts<'a> {
     leases: &'a Leases,
     output: &'a mut JournalOutput,

@@ -44,6 +44,8 @@ struct BarrierState {
     /// The source's BEFORE stage, until it has answered. The other stages read its outputs, and so wait for it.
     first: Option<String>,
     waiting: BTreeSet<String>,
+    /// Whether a stage that has yet to answer is set aside.
+    is_stuck: bool,
     result: BarrierResult,
 }
 
@@ -56,7 +58,11 @@ impl Barrier {
         waiting: BTreeSet<String>,
     ) -> Self {
         let result = BarrierResult { end: offset, ..BarrierResult::default() };
-        Self { leases, is_final, state: Mutex::new(BarrierState { offset, first, waiting, result }) }
+        Self {
+            leases,
+            is_final,
+            state: Mutex::new(BarrierState { offset, first, waiting, is_stuck: false, result }),
+        }
     }
 
     /// Returns the offset at which a stage must answer, or `None` if it is not that stage's turn.
@@ -82,6 +88,15 @@ impl Barrier {
             state.offset = state.result.end;
         }
         was_first
+    }
+
+    /// Records that a stage whose turn it is will not answer until it is mended.
+    pub fn mark_stuck(&self) {
+        self.state.lock().is_stuck = true;
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.state.lock().is_stuck
     }
 
     /// Takes the result, once all stages have answered. The error names one that has not.

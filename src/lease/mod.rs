@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 pub use barrier::{Barrier, BarrierResult, StageSnapshot};
 pub use registry::{DeliveryProgress, DeliveryView, Leases, Readers};
 
+use crate::journal::Checkpoints;
 use crate::model::{Assignment, Micros, PartitionId};
 use crate::store::StateRows;
 
@@ -38,6 +39,8 @@ pub struct Lease {
     pub assignment: Assignment,
     pub local_state: LocalState,
     pub saved: Mutex<SavedStates>,
+    /// The decoder's checkpoints as of the last barrier, for the dead letters that are sent again.
+    pub decoder: Mutex<Checkpoints>,
     pub session: Arc<Session>,
     pub has_ended: AtomicBool,
 }
@@ -47,8 +50,9 @@ pub struct Lease {
 pub enum LocalState {
     /// This `data_dir` has never read the partition without a lease.
     None,
-    /// Kafka has no state for the partition, so the lease takes over the local one.
-    Adopt,
+    /// Kafka has no state for the partition, or an older one, so the lease takes over the local one. That was read
+    /// up to this offset of the partition.
+    Adopt(u64),
     /// Kafka's state is newer.
     Discard,
 }

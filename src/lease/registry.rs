@@ -136,6 +136,16 @@ impl Leases {
         self.announce_change();
     }
 
+    /// Has the sources that a trigger reads go on from their last commits.
+    pub fn end_sessions_of(&self, trigger: &str, reason: &str) {
+        let state = self.0.state.lock();
+        for lease in state.leases.values() {
+            if state.readers.get(&lease.source).is_some_and(|readers| readers.triggers.contains(trigger)) {
+                lease.session.end(reason.into());
+            }
+        }
+    }
+
     /// Whether the source has a `state_topic`.
     pub fn is_leased(&self, source: &str) -> bool {
         self.0.state.lock().readers.contains_key(source)

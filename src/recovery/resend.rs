@@ -12,7 +12,7 @@ use crate::codec::stream::{self, sparkplug::Delivery};
 use crate::config::Config;
 use crate::delivery::sink_handle::SinkHandle;
 use crate::journal::{Checkpoints, FrameKind, Journal, PendingFrame, SyncAck};
-use crate::lease::Leases;
+use crate::lease::{Lease, Leases};
 use crate::matching::Selection;
 use crate::metrics::{Metrics, PendingWarnings};
 use crate::model::{Batches, PartitionId, Precision};
@@ -31,7 +31,7 @@ pub struct Resender {
     writers: BTreeMap<String, SourceWriter>,
     /// The decoders of the sources that have had a letter. Each knows what its source knew when it was made, and
     /// nothing that it learns goes back to the source.
-    decoders: BTreeMap<String, Decoder>,
+    decoders: BTreeMap<(String, PartitionId), Decoder>,
     journal: Journal,
     leases: Leases,
     metrics: Metrics,
@@ -101,7 +101,7 @@ impl Resender {
                 let arrival = arrival.unwrap_or(stored.time.as_microsecond());
                 self.resend_to_source(
                     source,
-                    partition_id,
+                    live.as_deref(),
                     &stream::Message { topic, key: key.as_deref(), arrival, payload },
                 )
             }
@@ -128,7 +128,7 @@ impl Resender {
     fn resend_to_source(
         &mut self,
         source: &str,
-        partition_id: PartitionId,
+        lease: Option<&Lease>,
         message: &stream::Message<'_>,
     ) -> Result<(), Kept> {
         let settings = self.config.sources.get(source).and_then(|source| source.decoder());
@@ -137,9 +137,14 @@ impl Resender {
             return Err(format!("there is no source or stream {source} any more").into());
         };
         let precision = settings.precision;
-        let decoder = self.decoders.entry(source.into()).or_insert_with(|| {
-            let checkpoints = self.journal.checkpoints();
-            Decoder::resume(settings, Duration::ZERO, &Vec::from_iter(writer.own_checkpoints(&checkpoints)))
+        let partition_id = lease.map_or_else(PartitionId::default, |lease| lease.id);
+        let decoder = self.decoders.entry((source.into(), partition_id)).or_insert_with(|| {
+            let checkpoints = match lease {
+                Some(lease) => lease.decoder.lock().clone(),
+                None => Decoder::own_checkpoints(writer.own_checkpoints(&self.journal.checkpoints())),
+            };
+            let saved = checkpoints.iter().map(|(key, value)| (key.as_str(), value.as_slice()));
+            Decoder::resume(settings, Duration::ZERO, &Vec::from_iter(saved))
         });
         let metrics = self.metrics.broker_source(source);
         let mut warnings = PendingWarnings::default();

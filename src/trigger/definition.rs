@@ -7,8 +7,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::StageContext;
 use super::alert::AlertSettings;
@@ -62,19 +64,34 @@ impl StageDefinition {
         copy
     }
 
-    /// Returns a copy whose secret attributes are masked, for storing outside `data_dir`.
+    /// Returns a copy for storing outside `data_dir`. Its secret attributes are masked, and it has only the digests
+    /// of its scripts.
     pub fn without_secrets(&self) -> Self {
         let mut copy = self.clone();
         for (name, value) in copy.triggers_mut().iter_mut().flat_map(Definition::attributes_mut) {
             *value = shown(name, value).into_owned();
         }
+        for script in copy.triggers_mut().iter_mut().filter_map(|trigger| trigger.script.as_mut()) {
+            script.text = script.digest();
+        }
         copy
     }
 
     /// Gives each masked attribute the value that it has in `own`, if it has one there.
+    ///
+    /// A script is replaced by the one in `own`, which can read its state. If that is not the same, it gets a further
+    /// line, so that it still counts as changed.
     pub fn with_secrets_of(mut self, own: &Self) -> Self {
         for trigger in self.triggers_mut() {
-            let Some(own) = own.triggers().iter().find(|own| own.name == trigger.name) else { continue };
+            let own = own.triggers().iter().find(|own| own.name == trigger.name);
+            if let Some(script) = &mut trigger.script {
+                script.text = match own.and_then(|own| own.script.as_ref()) {
+                    Some(own) if own.digest() == script.text => own.text.clone(),
+                    Some(own) => format!("{}\n", own.text),
+                    None => "function fire() {}".into(),
+                };
+            }
+            let Some(own) = own else { continue };
             let overrides = trigger.overrides.iter_mut().filter_map(|(path, texts)| {
                 Some((texts, &own.overrides.iter().find(|(own_path, _)| own_path == path)?.1))
             });
@@ -227,6 +244,12 @@ pub struct ScriptFile {
     pub text: String,
     pub timeout: Duration,
     pub max_memory: u64,
+}
+
+impl ScriptFile {
+    fn digest(&self) -> String {
+        BASE64_STANDARD.encode(Sha256::digest(&self.text))
+    }
 }
 
 /// How large a trigger's state may grow, and how long an unused entry is kept.

@@ -175,7 +175,7 @@ impl ConsumerContext for GroupMember {
         let finished = self.finish(client);
         if let Some(state) = &self.state {
             let _entered = self.span.enter();
-            if client.assignment_lost() || finished.is_err() {
+            if client.assignment_lost() || finished.is_err() || self.failure.lock().is_some() {
                 warn!("the partitions are lost, so their next owner repeats what came since the last commit");
                 state.lock().give_up(client, Some(revoked));
             } else {

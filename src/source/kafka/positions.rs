@@ -41,11 +41,11 @@ impl Positions {
         Self { topics: topics.iter().map(saved).collect(), group }
     }
 
-    /// Returns the topics and partitions that have a position.
-    pub fn partitions(&self) -> impl Iterator<Item = (String, i32)> {
-        self.topics
-            .iter()
-            .flat_map(|(topic, positions)| positions.keys().map(|partition| (topic.clone(), *partition)))
+    /// Returns each topic and partition that has a position, with that position.
+    pub fn all(&self) -> impl Iterator<Item = ((String, i32), i64)> {
+        self.topics.iter().flat_map(|(topic, positions)| {
+            positions.iter().map(|(partition, next)| ((topic.clone(), *partition), *next))
+        })
     }
 
     /// Counts a gap for each partition whose offset Kafka has forgotten, along with records that we have not

@@ -111,7 +111,7 @@ impl KafkaReader {
             store: context.store.clone(),
             dead_letters: context.dead_letters.clone(),
             local: LocalPast {
-                partitions: positions.partitions().collect(),
+                positions: positions.all().collect(),
                 decoder: Decoder::own_checkpoints(writer.own_checkpoints(checkpoints)),
             },
             stop: context.stop.clone(),
@@ -200,7 +200,8 @@ impl KafkaReader {
         client.context().watermark.down();
         let finished = client.context().finish(&client);
         if let Some(state) = &client.context().state {
-            if finished.is_ok() {
+            // After a failure, a record that was taken may be neither in the journal nor a dead letter.
+            if outcome.is_ok() && finished.is_ok() {
                 state.lock().hand_over(&client, None);
             }
             state.lock().give_up(&client, None);
@@ -301,6 +302,8 @@ impl KafkaReader {
                 let inbox = self.inbox.lock();
                 (inbox.has_room(), inbox.has_unsynced())
             };
+            let has_room = has_room
+                && self.wait_for_triggers(client, if is_paused { IDLE_POLL } else { PAUSE_AFTER })?;
             // Pause on every pass, since a rebalance can bring partitions that are not paused.
             if !has_room {
                 client.pause(&client.assignment()?)?;
@@ -328,6 +331,21 @@ impl KafkaReader {
             Some(state) => state.lock().follow_positions(client),
             None => Ok(self.positions.follow(client)?),
         }
+    }
+
+    /// Waits up to `wait` while a source with a `state_topic` is too far ahead of its triggers and sinks. Returns
+    /// whether it may read on.
+    fn wait_for_triggers(&self, client: &KafkaConsumer, wait: Duration) -> anyhow::Result<bool> {
+        let Some(state) = &client.context().state else { return Ok(true) };
+        let began = Instant::now();
+        while !state.lock().may_read(client) {
+            if began.elapsed() > wait {
+                return Ok(false);
+            }
+            self.commit(client, state)?;
+            std::thread::sleep(BUSY_POLL);
+        }
+        Ok(true)
     }
 
     /// Begins a commit to the state topic if one is due and the journal has all that was taken, and advances the one

@@ -55,6 +55,60 @@ fn a_reload_keeps_the_state_and_a_trigger_that_it_adds_has_its_state_in_kafka() 
 }
 
 #[test]
+fn a_sink_that_is_renamed_while_it_is_down_gets_its_backlog() {
+    let (hub, receiver) = (Hub::new(1), Receiver::answering("503"));
+    let mut worker = hub.alone(&hub.config(&receiver.sink(), ""));
+    hub.write(0..3);
+    worker.wait_for_some("points_retried_total");
+    let mended = Receiver::start();
+    worker
+        .reload(&hub.config(&mended.sink(), "").replace("sinks.out", "sinks.new").replace("'out'", "'new'"));
+    hub.wait_for_commit(3);
+    assert_eq!(mended.accepted.times(), [0, 1, 2]);
+}
+
+#[test]
+fn a_changed_script_keeps_its_state_and_its_text_is_not_in_kafka() {
+    let (hub, receiver) = (Hub::new(1), Receiver::start());
+    for (step, times) in [(1, 0..2), (10, 2..3)] {
+        let mut worker =
+            Sidecar::new(&hub.config(&receiver.sink(), "script = 's.js'\nwith.api_token = 'hunter3'"));
+        let script = format!(
+            "const token = 'hunter2';
+             function fire(point) {{
+               state['long'.repeat(300000)] = 1;
+               emit({{ ...point, value: state.sum = (state.sum ?? 0) + {step} }});
+             }}"
+        );
+        worker.add_script("s.js", &script);
+        worker.start();
+        hub.write(times.clone());
+        hub.wait_for_commit(times.end);
+        worker.wait_for_log("will not move with its partition");
+        worker.stop();
+    }
+    assert_eq!(described(&receiver.accepted.points()), ["root.d0@0=1.0", "root.d0@1=2.0", "root.d0@2=12.0"]);
+    let stored = hub.kafka.records(&hub.state_topic(), "%s").concat();
+    assert!(stored.contains("s.js") && !stored.contains("hunter"), "{stored}");
+}
+
+#[test]
+fn the_newer_local_state_wins_when_the_state_topic_is_turned_on_again() {
+    let (hub, receiver) = (Hub::new(1), Receiver::start());
+    let with = hub.config(&receiver.sink(), SUMS);
+    let without = Sidecar::route(&hub.kafka.source(&hub.topic, QUICK), &receiver.sink(), SUMS);
+    let mut worker = Sidecar::new(&with);
+    for (config, times) in [(&with, 0..1), (&without, 1..3), (&with, 3..4), (&with, 4..5)] {
+        worker.configure(config);
+        worker.start();
+        hub.write(times.clone());
+        hub.wait_for_commit(times.end);
+        worker.stop();
+    }
+    assert_eq!(described(&receiver.accepted.points()), ["root.d0@1=10"]);
+}
+
+#[test]
 fn a_worker_turns_the_state_topic_on_without_losing_its_state_or_its_backlog() {
     for by_reload in [false, true] {
         let (hub, receiver) = (Hub::new(2), Receiver::answering("503"));

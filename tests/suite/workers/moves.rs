@@ -36,6 +36,52 @@ fn a_clean_hand_over_repeats_nothing_and_keeps_each_device_s_order() {
     second.assert_metrics_add_up();
 }
 
+/// Writes 60,000 points to each partition, which take several megabytes of the journal.
+fn write_backlog(hub: &Hub) -> usize {
+    for partition in 0..hub.partitions {
+        let point = |time| json!({"device": format!("root.d{partition}"), "measurement": "s", "timestamp": time, "value": "x".repeat(100)});
+        let record = |number| {
+            format!("{}\n", serde_json::Value::from_iter((100 * number..100 * number + 100).map(point)))
+        };
+        hub.kafka.produce(&hub.topic, partition, &String::from_iter((0..600).map(record)));
+    }
+    60_000 * hub.partitions as usize
+}
+
+#[test]
+fn a_worker_that_is_behind_leaves_its_backlog_in_kafka_and_hands_over_cleanly() {
+    let (hub, receiver, ledger) = (Hub::new(2), Receiver::unrecorded(), Ledger::default());
+    let answer_after = |millis| {
+        let ledger = ledger.clone();
+        receiver.answer(move |request| {
+            std::thread::sleep(std::time::Duration::from_millis(millis));
+            ledger.enter(&request.body);
+            "200"
+        });
+    };
+    answer_after(100);
+    let points = write_backlog(&hub);
+    let config = format!("shutdown_timeout = '1m'\n{}", hub.config(&receiver.sink(), "batch_size = 1000"));
+    let mut first = hub.alone(&config);
+    wait_until("some points", || ledger.distinct() > points / 4);
+    first.stop();
+    assert!(ledger.distinct() < points, "all was read ahead");
+    answer_after(0);
+    let _second = hub.alone(&config);
+    ledger.wait_for(points);
+    assert_eq!(ledger.duplicates(), 0);
+}
+
+#[test]
+fn a_sink_that_hangs_is_left_behind() {
+    let (hub, (live, ledger), gate) =
+        (Hub::new(1), Receiver::with_ledger(), Gate::to(Receiver::start().port));
+    gate.valve.shut();
+    let more = format!("[sinks.live]\n{}[triggers.live]\npath = 'root'\nsinks = ['live']", live.sink());
+    let _worker = hub.alone(&hub.config(&(Receiver::sink_at(gate.port) + "timeout = '10m'"), &more));
+    ledger.wait_for(write_backlog(&hub));
+}
+
 #[test]
 fn a_dead_sink_holds_the_offset_and_no_other_sink_and_its_points_outlive_the_worker() {
     let (hub, dead, live) = (Hub::new(2), Receiver::start(), Receiver::start());

@@ -1,5 +1,6 @@
 //! Begins the leases of newly assigned partitions, each with its committed state and offset.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
@@ -70,7 +71,8 @@ impl StateTopic {
                 | (.., Offset::Offset(next)) => next,
                 _ => offset_in(&oldest, topic, partition),
             };
-            if let Some(commit) = commit.filter(|commit| commit.next != next) {
+            let is_local = self.local.positions.get(&(topic.into(), partition)) == Some(&next);
+            if let Some(commit) = commit.filter(|commit| commit.next != next && !is_local) {
                 warn!(
                     topic,
                     partition,
@@ -117,12 +119,13 @@ impl StateTopic {
         let SavedRows { mut by_stage, mut decoder, letters } = SavedRows::read(&restore.records)?;
         by_stage.retain(|stage, _| self.leases.is_read_by(&self.source, stage));
         let mut rows = ChangeSet::new(&restore.records);
-        let local_state = match (self.local.partitions.contains(&(topic.into(), partition)), commit) {
-            (false, _) => LocalState::None,
-            (true, None) => LocalState::Adopt,
-            (true, Some(_)) => LocalState::Discard,
+        let local_state = match self.local.positions.get(&(topic.into(), partition)) {
+            None => LocalState::None,
+            Some(own) if commit.is_none_or(|commit| commit.next < *own) => LocalState::Adopt(*own as u64),
+            Some(_) => LocalState::Discard,
         };
-        if local_state == LocalState::Adopt {
+        if let LocalState::Adopt(_) = local_state {
+            rows.remove_others(DECODER, &BTreeSet::new());
             decoder.clone_from(&self.local.decoder);
             for (key, value) in &decoder {
                 rows.set(DECODER, key, Some(value));
@@ -140,6 +143,7 @@ impl StateTopic {
             assignment,
             local_state,
             saved: saved.into(),
+            decoder: decoder.clone().into(),
             session: self.session.clone(),
             has_ended: false.into(),
         });

@@ -2,18 +2,19 @@
 //!
 //! `assign` begins a partition's lease with what `restore` has read, and each `round` commits its changes in a
 //! `transaction`. `records` has the format, `cache` the copy in `data_dir`, and `topic` the checks at the start.
-//! All of it runs on the thread that polls, apart from the transaction.
+//! `read_ahead` keeps a hand-over short. All of it runs on the thread that polls, apart from the transaction.
 
 mod assign;
 mod cache;
 mod partition;
+mod read_ahead;
 mod records;
 mod restore;
 mod round;
 mod topic;
 mod transaction;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,7 @@ use crate::model::PartitionId;
 use crate::store::{DeadLetters, Store};
 use crate::throttle::Throttle;
 use partition::OwnedPartition;
+use read_ahead::ReadAhead;
 use round::Round;
 use topic::TopicFacts;
 use transaction::Committer;
@@ -48,8 +50,8 @@ const FAILURE_TOLERANCE: Duration = Duration::from_secs(3);
 /// What this `data_dir` has from before the source had a `state_topic`.
 #[derive(Clone, Default)]
 pub(super) struct LocalPast {
-    /// The topics and partitions that it has read.
-    pub partitions: BTreeSet<(String, i32)>,
+    /// The first unread offset of each topic and partition that it has read.
+    pub positions: BTreeMap<(String, i32), i64>,
     /// The checkpoints of the source's decoder.
     pub decoder: Checkpoints,
 }
@@ -83,6 +85,7 @@ pub(super) struct StateTopic {
     committer: Arc<Mutex<Committer>>,
     owned: Vec<OwnedPartition>,
     round: Round,
+    read_ahead: ReadAhead,
     /// Since when transactions have failed, and why the last did.
     commit_failure: Option<(Instant, String)>,
     stall_logs: Throttle,
@@ -113,6 +116,7 @@ impl StateTopic {
             ),
             owned: Vec::new(),
             round: Round::new(),
+            read_ahead: ReadAhead::default(),
             commit_failure: None,
             stall_logs: Throttle::default(),
             name,
@@ -143,6 +147,15 @@ impl StateTopic {
         if let Some(owned) = self.owned.iter_mut().find(|owned| owned.lease.id == lease) {
             owned.next = next;
         }
+    }
+
+    /// Whether the triggers and sinks are near enough for the source to read on.
+    pub fn may_read(&mut self, client: &KafkaConsumer) -> bool {
+        let (head, is_for_before_stage) = {
+            let inbox = client.context().inbox.lock();
+            (inbox.writer.journal().head(), inbox.writer.is_for_before_stage())
+        };
+        self.read_ahead.allows(&self.leases, &self.source, head, is_for_before_stage)
     }
 
     pub fn is_committing(&self) -> bool {

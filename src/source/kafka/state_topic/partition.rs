@@ -13,6 +13,9 @@ use crate::journal::Checkpoints;
 use crate::lease::{Lease, StageSnapshot};
 use crate::store::{DeadLetters, StateRows, StoredLetter};
 
+/// The longest key of a stage's state that fits into a record, beside a chunk of its value.
+const MAX_KEY_LEN: usize = 256 << 10;
+
 /// A partition's committed rows, by their users.
 #[derive(Default)]
 pub struct SavedRows {
@@ -127,6 +130,12 @@ impl OwnedPartition {
         self.at_barrier = Some(self.next);
         for (key, value) in decoder {
             self.rows.set(DECODER, &key, Some(value.as_slice()).filter(|value| !value.is_empty()));
+            let mut kept = self.lease.decoder.lock();
+            if value.is_empty() {
+                kept.remove(&key)
+            } else {
+                kept.insert(key, value)
+            };
         }
         for id in dead_letters.take_removed(self.lease.id) {
             if let Some(name) = self.letters.remove(&id) {
@@ -140,6 +149,15 @@ impl OwnedPartition {
         for StageSnapshot { stage, is_whole, rows, .. } in snapshots {
             let mut names = BTreeSet::new();
             for (trigger, key, value) in rows.iter() {
+                if key.len() > MAX_KEY_LEN {
+                    let key = format!("{key:.100}");
+                    warn!(
+                        trigger,
+                        key,
+                        "a key of the trigger's state is longer than 256 KiB, and will not move with its partition"
+                    );
+                    continue;
+                }
                 let name = format!("{trigger}\0{key}");
                 self.rows.set(stage, &name, value);
                 if *is_whole {

@@ -56,7 +56,7 @@ pub(super) struct Round {
     cost: Duration,
     /// What the round waits for, in words.
     pub awaited: String,
-    /// Since when the round has waited for a sink that fails.
+    /// Since when the round has waited for a sink that fails, or a trigger that is set aside.
     pub failing_since: Option<Instant>,
 }
 
@@ -130,7 +130,7 @@ impl StateTopic {
     /// Takes the round as far as it can go without waiting. With `flushes`, outputs do not linger. Fails if the
     /// leases are no longer valid.
     pub fn advance(&mut self, client: &KafkaConsumer, flushes: bool) -> anyhow::Result<()> {
-        self.session.check().map_err(|reason| anyhow!("{reason}; reading goes on from the last commit"))?;
+        self.check_session()?;
         let head = || client.context().inbox.lock().writer.journal().head();
         if let Step::Barrier(barrier) = &self.round.step {
             match barrier.take_result() {
@@ -146,13 +146,20 @@ impl StateTopic {
                     self.round.cost = result.cost + began.elapsed();
                     self.round.step = Step::Delivery { end: result.end };
                 }
-                Err(stage) => self.round.awaited = format!("the trigger {stage}"),
+                Err(stage) => {
+                    if barrier.is_stuck() {
+                        self.round.failing_since.get_or_insert_with(Instant::now);
+                    }
+                    self.round.awaited = format!("the trigger {stage}");
+                }
             }
         }
         if let Step::Delivery { end } = self.round.step
             && Instant::now() >= self.round.due
             && self.is_delivered(end, flushes)
         {
+            // The points of a session that is over are discarded, which looks the same as their delivery.
+            self.check_session()?;
             self.begin_transaction(client, end)?;
         }
         if let Step::Transaction { thread, began, .. } = &self.round.step {
@@ -184,6 +191,10 @@ impl StateTopic {
             .uncommitted
             .set(self.owned.iter().map(|owned| owned.next - owned.committed).sum());
         Ok(())
+    }
+
+    fn check_session(&self) -> anyhow::Result<()> {
+        self.session.check().map_err(|reason| anyhow!("{reason}; reading goes on from the last commit"))
     }
 
     /// Whether all points and outputs of the source before this offset of the journal are settled.
