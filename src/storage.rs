@@ -10,7 +10,7 @@ use crate::journal::{Journal, JournalEvent};
 use crate::lease::Leases;
 use crate::metrics::{JournalMetrics, Metrics};
 use crate::notifier::Notifier;
-use crate::store::{DeadLetters, Store};
+use crate::store::{DeadLetters, Store, WriteBudget};
 
 /// Handles to the open files. Clones share them.
 #[derive(Clone)]
@@ -20,6 +20,8 @@ pub struct Storage {
     pub journal: Journal,
     /// The leases that the journal's frames can belong to. None outlasts the process.
     pub leases: Leases,
+    /// The budget that the checkpoints of all stages share.
+    pub checkpoint_budget: WriteBudget,
     pub metrics: JournalMetrics,
     /// Notified whenever the journal has no room for a frame.
     pub journal_full: Notifier,
@@ -64,7 +66,16 @@ impl Storage {
             metrics.journal(),
             on_event,
         )?;
-        Ok(Self { store, dead_letters, journal, leases, metrics: metrics.journal(), journal_full, readers })
+        Ok(Self {
+            store,
+            dead_letters,
+            journal,
+            leases,
+            checkpoint_budget: WriteBudget::default(),
+            metrics: metrics.journal(),
+            journal_full,
+            readers,
+        })
     }
 
     /// Returns a notifier that wakes its holder after each sync of the journal.

@@ -5,6 +5,7 @@
 mod backlog;
 mod cassandra;
 mod counter;
+mod disk;
 mod distant;
 mod history;
 mod http;
@@ -28,7 +29,7 @@ use report::Report;
 
 type Group = (&'static str, fn(&mut Report));
 
-const GROUPS: [Group; 13] = [
+const GROUPS: [Group; 14] = [
     ("http", http::run),
     ("distant", distant::run),
     ("mqtt", mqtt::run),
@@ -38,6 +39,7 @@ const GROUPS: [Group; 13] = [
     ("latency", latency::run),
     ("scale", scale::run),
     ("idle", idle::run),
+    ("disk", disk::run),
     ("kafka", kafka::run),
     ("workers", workers::run),
     ("cassandra", cassandra::run),

@@ -34,4 +34,13 @@ pub fn run(report: &mut Report) {
             Row::memory("Ten times the backlog: memory", [long, small], WITHIN),
         ]
     });
+    report.rounds(|| {
+        let runs = [10_000, 1000].map(|measurements| {
+            let rows =
+                Backlog { devices: 1, measurements, length: 4_000_000 / measurements, rows_a_write: 1 };
+            let filter = format!("where = 'value >= 0'\n{BATCHES}");
+            forward(&mut rows.before(&counter.receiver.sink(), &filter), &counter, rows.points())
+        });
+        [Row::cpu("A filter on rows of 10,000 measurements, beside 1,000", runs, WITHIN)]
+    });
 }

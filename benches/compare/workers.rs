@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::backlog::{Backlog, run_until};
@@ -37,7 +38,7 @@ impl<'a> Hub<'a> {
             self.kafka.create_with(&format!("{group}-state"), PARTITIONS, &[("cleanup.policy", "compact")]);
         }
         let source = format!(
-            "[sources.hub]\n{}topics = ['{}']\ngroup = '{group}'\nstart = 'beginning'\n{state}",
+            "[sources.hub]\n{}topics = ['{}']\ngroup = '{group}'\nstart = 'beginning'\nsession_timeout = '2m'\n{state}",
             Kafka::at(self.kafka.port),
             self.topic
         );
@@ -84,15 +85,20 @@ pub fn run(report: &mut Report) {
             )]
         });
     }
-    report.rounds(|| {
-        let runs = [4, 1].map(|count| live(&kafka, backlog, count));
-        [Row::cpu("Four workers, beside one", runs, Target::AtMost(1.2))]
-    });
+    for (case, are_busy, target) in [
+        ("Four busy workers, beside one", true, Target::AtMost(1.2)),
+        ("Four workers that share a load which one could take", false, Target::None),
+    ] {
+        report.rounds(|| {
+            [Row::cpu(case, [4, 1].map(|count| as_a_group(&kafka, backlog, count, are_busy)), target)]
+        });
+    }
     report.rounds(|| [change_of_owner(&kafka)]);
 }
 
-/// Has a balanced group of workers follow a sidecar that publishes the backlog.
-fn live(kafka: &Kafka, backlog: Backlog, count: usize) -> Run {
+/// Has a balanced group of workers read the backlog that a sidecar publishes. If they `are_busy`, they are held until
+/// all of it is in Kafka.
+fn as_a_group(kafka: &Kafka, backlog: Backlog, count: usize, are_busy: bool) -> Run {
     let hub = Hub::new(kafka);
     let config = hub.config(true, WINDOWS);
     let mut workers = Vec::from_iter((0..count).map(|_| Sidecar::new(&config).started()));
@@ -100,7 +106,13 @@ fn live(kafka: &Kafka, backlog: Backlog, count: usize) -> Run {
         worker.wait_for_metric("source_partitions", PARTITIONS as usize / count);
     }
     let before = cost_once_committed(&mut workers).cpu;
+    for worker in workers.iter_mut().filter(|_| are_busy) {
+        worker.process().signal(Signal::STOP);
+    }
     hub.fill(backlog);
+    for worker in &mut workers {
+        worker.process().signal(Signal::CONT);
+    }
     wait_until("every window", || hub.counter.points() == backlog.points() / 100);
     let run = cost_once_committed(&mut workers);
     kafka.delete(&[&hub.topic]);

@@ -290,6 +290,10 @@ impl Dispatcher {
             .collect()
     }
 
+    pub fn routes(&self) -> &[ResumedRoute] {
+        &self.routes
+    }
+
     /// Returns each route with its current progress.
     pub fn progress(&self) -> impl Iterator<Item = (&ResumedRoute, RouteProgress)> {
         self.routes

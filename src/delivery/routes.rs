@@ -166,6 +166,9 @@ impl Routes {
         self.storage.store.keep_alerts_of(|sink| config.sinks.contains_key(sink))?;
         self.memory.configure(config);
         self.sink_handles.retain(|name, _| config.sinks.contains_key(name));
+        self.metrics.forget(|labels| {
+            labels.contains_key("endpoint") && labels.get("sink").is_some_and(|sink| changed.contains(sink))
+        });
         for ((name, sink), settings) in sinks.by_name.iter().zip(config.sinks.values()) {
             let (known_settings, sink_handle) = self.sink_handles.entry(name.clone()).or_insert_with(|| {
                 let memory = self.memory.for_a_sink();
@@ -175,10 +178,6 @@ impl Routes {
             });
             known_settings.clone_from(settings);
             let has_changed = changed.contains(name);
-            if has_changed {
-                self.metrics
-                    .forget(|labels| labels.contains_key("endpoint") && labels.get("sink") == Some(name));
-            }
             if settings.encoder == Encoder::TypedWithDeletes {
                 let triggers = config.triggers.iter().filter(|(_, trigger)| trigger.sinks.contains(name));
                 let paths =

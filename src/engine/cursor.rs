@@ -149,7 +149,7 @@ impl Cursor {
     /// meanwhile.
     pub(super) fn read_next(&self, reader: &mut JournalReader) -> io::Result<ReadResult> {
         let mut offsets = self.offsets.lock();
-        let found = reader.read(offsets.next)?;
+        let found = reader.read_for_stages(offsets.next)?;
         match &found {
             ReadResult::Frame(frame) => {
                 offsets.next = frame.end();

@@ -24,9 +24,13 @@ use crate::store::StageChange;
 use crate::throttle::Throttle;
 use crate::trigger::{Arrival, StageContext, StageDefinition};
 
-/// The usual time between checkpoints, and so about how much input is read again after a crash.
+/// The least time between checkpoints. The input since the last one is read again after a crash.
 /// Outputs are not repeated, so this costs only time.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
+/// The longest that the budget for disk writes puts a checkpoint off.
+const MAX_CHECKPOINT_DELAY: Duration = Duration::from_secs(3600);
+/// About how many bytes a stage's cursor takes in the store.
+const CURSOR_ROW_LEN: usize = 64;
 /// The time between checkpoints is at least this many times what the last one took.
 /// A large state is thus saved less often, so that saving takes a tenth of the time at most.
 const CHECKPOINT_PAUSE_FACTOR: u32 = 10;
@@ -93,6 +97,8 @@ pub struct Worker {
     /// input that has passed those triggers.
     held_watermark: Option<WatermarkTracker>,
     checkpoint_due: Instant,
+    /// From this time on, a checkpoint that is due is made whatever the budget says.
+    checkpoint_deadline: Instant,
     /// Whether the worker has read a frame or switched a version since the last saved checkpoint.
     has_unsaved: bool,
     /// A checkpoint that could not be saved, and is to be tried again.
@@ -147,6 +153,7 @@ impl Worker {
             has_tick_ahead: false,
             held_watermark,
             checkpoint_due: Instant::now(),
+            checkpoint_deadline: Instant::now(),
             has_unsaved: true,
             failed_checkpoint: None,
             lease_watch: LeaseWatch::default(),
@@ -195,7 +202,7 @@ impl Worker {
             }
             match self.setup.cursor.read_next(&mut self.reader) {
                 Ok(ReadResult::Frame(frame)) => self.process_frame(&frame),
-                Ok(ReadResult::SkipTo(_)) => {}
+                Ok(ReadResult::SkipTo(_)) => self.has_unsaved = true,
                 Ok(ReadResult::Nothing) if may_finish => {
                     self.stop(position);
                     return RunOutcome::Finished;
@@ -316,6 +323,7 @@ impl Worker {
             self.next_switch = self.instances.iter().filter_map(StageInstance::next_switch).min();
             self.has_unsaved = true;
             self.checkpoint_due = Instant::now();
+            self.checkpoint_deadline = Instant::now();
             self.timers_due = Instant::now();
         }
     }
@@ -329,10 +337,20 @@ impl Worker {
         let is_urgent = self.failed_checkpoint.is_none()
             && position.saturating_sub(self.setup.cursor.saved()) > self.setup.max_unsaved;
         if self.has_unsaved && (now >= self.checkpoint_due || is_urgent) {
-            self.checkpoint(position);
+            if is_urgent || now >= self.checkpoint_deadline || self.is_checkpoint_worthwhile() {
+                self.checkpoint(position);
+            } else {
+                self.checkpoint_due = now + CHECKPOINT_INTERVAL;
+            }
         }
         let due = if self.has_unsaved { self.timers_due.min(self.checkpoint_due) } else { self.timers_due };
         due.saturating_duration_since(now)
+    }
+
+    /// Whether the budget allows a checkpoint, or the journal needs one to make room.
+    fn is_checkpoint_worthwhile(&self) -> bool {
+        let Storage { checkpoint_budget, journal, .. } = &self.setup.storage;
+        checkpoint_budget.allows(journal.disk_writes()) || journal.is_full() || journal.is_disk_full()
     }
 
     /// Appends a tick if a stage needs one, and returns the time until the next check.
@@ -415,6 +433,11 @@ impl Worker {
                     }
                 }
                 self.has_unsaved = checkpoint.position < position;
+                let row_bytes = checkpoint.changes.iter().map(|change| CURSOR_ROW_LEN + change.rows.size());
+                self.setup.storage.checkpoint_budget.spend(row_bytes.sum());
+                if !self.has_unsaved {
+                    self.checkpoint_deadline = Instant::now() + MAX_CHECKPOINT_DELAY;
+                }
             }
             Err(cause) => {
                 self.log_failure("cannot save the state of triggers; trying again", &cause);

@@ -42,6 +42,8 @@ pub type Checkpoints = BTreeMap<String, Vec<u8>>;
 pub struct PendingFrame {
     bytes: Vec<u8>,
     pub(super) checkpoints: Checkpoints,
+    /// Whether the frame is a tick, or has points that a stage could take.
+    pub(super) is_for_stages: bool,
 }
 
 impl PendingFrame {
@@ -75,7 +77,14 @@ impl PendingFrame {
         if let Some((place, payload)) = bytes.split_first_chunk_mut::<HEADER_LEN>() {
             *place = header(0, payload);
         }
-        Self { bytes, checkpoints }
+        let is_for_stages = match kind {
+            FrameKind::Tick(_) => true,
+            FrameKind::Output { .. } => false,
+            FrameKind::Input | FrameKind::BeforeInput | FrameKind::Resent { .. } => {
+                !batches.as_bytes().is_empty()
+            }
+        };
+        Self { bytes, checkpoints, is_for_stages }
     }
 
     /// Makes a frame that carries checkpoints and no points.

@@ -14,6 +14,7 @@ mod frame_kind;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod reader;
+mod recent;
 mod recovery;
 mod segment;
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub use reader::{JournalReader, ReadResult};
 pub use segment::Segment;
 
 use crate::metrics::JournalMetrics;
+use recent::RecentFrames;
 use writer::{Append, Writer, WriterRequest};
 
 /// A notification from the writer thread to the rest of the process.
@@ -67,6 +69,9 @@ struct SharedJournal {
     checkpoints: Mutex<Checkpoints>,
     metrics: JournalMetrics,
     state: Mutex<JournalState>,
+    recent: Mutex<RecentFrames>,
+    /// The bytes that the syncs have written since the journal was opened, counted in whole pages.
+    disk_writes: AtomicU64,
     /// Signalled when a segment is removed and when the journal closes.
     changed: Condvar,
 }
@@ -160,6 +165,8 @@ impl Journal {
             checkpoints: recovered.checkpoints.into(),
             metrics,
             state: Mutex::new(state),
+            recent: Mutex::default(),
+            disk_writes: AtomicU64::new(0),
             changed: Condvar::new(),
         });
         let (requests, incoming) = mpsc::channel();
@@ -278,6 +285,16 @@ impl Journal {
     /// Whether a checkpoint has this key, as of the head.
     pub fn has_checkpoint(&self, key: &str) -> bool {
         self.shared.checkpoints.lock().contains_key(key)
+    }
+
+    /// The bytes that the journal has written to the disk since it was opened.
+    pub fn disk_writes(&self) -> u64 {
+        self.shared.disk_writes.load(Relaxed)
+    }
+
+    /// The offset at which the newest segment begins. Only frames before it can be removed.
+    pub fn sealed_end(&self) -> u64 {
+        self.shared.state.lock().segments.back().map_or(0, |newest| newest.base)
     }
 
     /// Records how many bytes were undelivered when the journal ended at `head`.

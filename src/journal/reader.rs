@@ -48,6 +48,12 @@ impl JournalReader {
         Self { shared, open: None, recent: VecDeque::new(), damage: BTreeMap::new(), is_retained: true }
     }
 
+    /// Reads as [`Self::read`] does, but may skip frames that no stage takes.
+    pub fn read_for_stages(&mut self, offset: u64) -> io::Result<ReadResult> {
+        let end_of_run = self.shared.recent.lock().end_of_run(offset);
+        end_of_run.map_or_else(|| self.read(offset), |end| Ok(ReadResult::SkipTo(end)))
+    }
+
     /// Reads the frame at `offset`, or says where to go on if there is none.
     pub fn read(&mut self, offset: u64) -> io::Result<ReadResult> {
         if let Some(frame) = self.recent.iter().find(|frame| frame.offset == offset) {
@@ -64,9 +70,17 @@ impl JournalReader {
         let Some(segment) = segment.filter(|segment| segment.base <= offset) else {
             return Ok(self.skip(offset, segment.map_or(head, |segment| segment.base), None));
         };
+        if !segment.is_compacted
+            && let Some(frame) = self.shared.recent.lock().get(offset)
+        {
+            return Ok(ReadResult::Frame(frame));
+        }
         let next_intact = match self.look_up(&segment, offset) {
             Ok(Lookup::Frame(frame)) => {
                 let frame = Arc::new(frame);
+                if !segment.is_compacted {
+                    self.shared.recent.lock().keep(&frame, head);
+                }
                 self.recent.truncate(RECENT_FRAMES - 1);
                 self.recent.push_front(frame.clone());
                 return Ok(ReadResult::Frame(frame));

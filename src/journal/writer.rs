@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
@@ -14,6 +15,8 @@ use super::segment::{self, Segment};
 use super::{JournalEvent, PendingFrame, SharedJournal};
 
 const RETRY_DELAY: Duration = Duration::from_millis(200);
+/// The least that a sync writes to the disk.
+const PAGE_LEN: u64 = 4096;
 
 /// A frame to write, and the sender of its sync acknowledgement.
 pub(super) struct Append {
@@ -157,7 +160,8 @@ impl Writer {
         let bytes: u64 = group.iter().map(PendingFrame::len).sum();
         let head = self.shared.state.lock().head;
         self.write_until_synced(group, head)?;
-        for pending in group {
+        self.shared.disk_writes.fetch_add(bytes.next_multiple_of(PAGE_LEN), Relaxed);
+        for pending in group.iter_mut() {
             let mut checkpoints = self.shared.checkpoints.lock();
             for (key, value) in std::mem::take(&mut pending.checkpoints) {
                 if value.is_empty() {
@@ -189,7 +193,15 @@ impl Writer {
         state.disk_full = false;
         state.is_failing = false;
         self.shared.metrics.size.set(state.size as i64);
-        drop(state);
+        // A reader that skips a run must not come past the head, nor find the head moved and the run missing.
+        let (mut recent, mut offset) = (self.shared.recent.lock(), head);
+        for pending in group {
+            if !pending.is_for_stages {
+                recent.add_without_input(offset..offset + pending.len());
+            }
+            offset += pending.len();
+        }
+        drop((state, recent));
         (self.notify)(JournalEvent::Synced);
         Ok(())
     }

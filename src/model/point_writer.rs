@@ -1,5 +1,7 @@
 //! Packs single points into batches, which give them back in the same order.
 
+use foldhash::HashMap;
+
 use super::{BatchWriter, Batches, DataType, Layout, Reader, Value, put_value};
 
 /// A batch is closed at this many cells, since its values wait here until then.
@@ -9,6 +11,9 @@ const MAX_TEXT_LEN: usize = 64 << 10;
 /// The factor by which a batch may exceed those limits before a row is cut in two. Rows are kept whole where
 /// possible, since expressions read a row's other columns.
 const MAX_ROW_FACTOR: usize = 2;
+
+/// The most columns that are searched by comparing their names.
+const MAX_UNINDEXED: usize = 32;
 
 /// One value of one series at one time.
 #[derive(Debug, Clone, PartialEq)]
@@ -42,6 +47,8 @@ pub struct PointWriter {
     /// allocations.
     columns: Vec<OpenColumn>,
     width: usize,
+    /// The numbers of the columns in use after the first [`MAX_UNINDEXED`], by their names.
+    index: HashMap<Box<str>, usize>,
     times: Vec<i64>,
     /// The column after the one that took the last point.
     next_column: usize,
@@ -200,8 +207,13 @@ impl PointWriter {
         if self.next_column < self.width && is_named(&self.next_column) {
             return self.next_column;
         }
-        if let Some(column) = (self.next_column..self.width).chain(0..self.next_column).find(is_named) {
+        let found =
+            (0..self.width.min(MAX_UNINDEXED)).find(is_named).or_else(|| self.index.get(name).copied());
+        if let Some(column) = found {
             return column;
+        }
+        if self.width >= MAX_UNINDEXED {
+            self.index.insert(name.into(), self.width);
         }
         self.width += 1;
         self.columns.resize_with(self.columns.len().max(self.width), OpenColumn::default);
@@ -225,6 +237,7 @@ impl PointWriter {
             }
         }
         self.times.clear();
+        self.index.clear();
         self.closed_batches += 1;
         self.width = 0;
         self.next_column = 0;
@@ -248,8 +261,8 @@ mod tests {
         #![proptest_config(seeded(200))]
 
         #[test]
-        fn points_come_back_in_their_order(picks in prop::collection::vec((0..20usize, 0..30usize, 0..3i64), 0..300)) {
-            let names: Vec<_> = (0..30).map(|number| format!("s{number}")).collect();
+        fn points_come_back_in_their_order(picks in prop::collection::vec((0..60usize, 0..60usize, 0..3i64), 0..300)) {
+            let names: Vec<_> = (0..60).map(|number| format!("s{number}")).collect();
             let points = picks.iter().zip(0..).map(|((device, name, timestamp), number)| Point {
                 device: if *device == 0 { "root.a" } else { "root.b" },
                 measurement: names.get(*name).unwrap(),

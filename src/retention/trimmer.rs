@@ -19,8 +19,7 @@ use crate::storage::Storage;
 use crate::store::RouteName;
 use crate::throttle::Throttle;
 
-/// The usual time between rounds. Points that were delivered within this time before a crash are delivered
-/// again.
+/// The usual time between rounds, and so the least time between two saves of the routes' progress.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after the start a heal can still look up what was forwarded before a long stop.
 const HEAL_GRACE: Duration = Duration::from_secs(600);
@@ -111,10 +110,10 @@ impl Trimmer {
         }
     }
 
-    /// Saves the routes' positions, unless the disk is too full for that, and returns all positions.
+    /// Saves the routes' positions that are due, unless the disk is too full for that, and returns all positions.
     fn saved_positions(&mut self) -> anyhow::Result<ConsumerPositions> {
         let cursors = self.cursors.all().into_iter().map(|cursor| (cursor.clone(), cursor.saved())).collect();
-        let routes = match self.checkpointer.save() {
+        let routes = match self.checkpointer.save_what_is_due(&self.journal) {
             Ok(()) => self.checkpointer.saved().cloned().unwrap_or_default(),
             Err(_) if self.journal.is_disk_full() => self.checkpointer.current(),
             Err(cause) => return Err(cause),

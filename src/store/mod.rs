@@ -9,6 +9,7 @@ mod progress;
 mod records;
 mod stages;
 mod state_rows;
+mod write_budget;
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::os::unix::fs::PermissionsExt;
@@ -23,6 +24,7 @@ pub use progress::{Position, RouteName, RouteProgress, Span};
 pub use records::Record;
 pub use stages::{SavedStage, StageChange};
 pub use state_rows::{StateRows, chunks};
+pub use write_budget::WriteBudget;
 
 /// The name of the thread that verifies the file. A panic on that thread is turned into an error.
 pub const VERIFYING_THREAD: &str = "verify-store";

@@ -142,7 +142,7 @@ fn shuffled_repeated_and_rewritten_points_give_what_group_by_does_through_kills_
     wait_for_results();
     assert_eq!(sidecar.metric("trigger_skipped_total reason=late"), 0.0);
 
-    wait_until("all to be sent", || sidecar.metric("journal_backlog_bytes") == 0.0);
+    wait_until("all to be sent", || sidecar.metric("trigger_lag_bytes") + sidecar.metric("lag_bytes") == 0.0);
     node.sql("delete timeseries root.agg.**");
     assert!(
         sidecar.fails(&["backfill", "lines_days", "--path", "root.plant.l0.d0"]).contains("takes no `path`")

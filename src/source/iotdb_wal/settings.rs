@@ -41,6 +41,7 @@ pub struct Settings {
     data_dirs: Vec<FilePath>,
     max_query_rate: Option<Count<1_000_000_000>>,
     heal_timeout: Option<Period>,
+    read_interval: Option<Period>,
 }
 
 /// The longest wait for IoTDB's answer to one call. Live points wait too while a query runs.
@@ -65,6 +66,7 @@ impl Default for Settings {
             data_dirs: Vec::new(),
             max_query_rate: None,
             heal_timeout: None,
+            read_interval: None,
         }
     }
 }
@@ -84,6 +86,8 @@ pub struct TailOptions {
     /// The setting `max_held`, in bytes.
     pub max_held: u64,
     pub rescan_interval: Duration,
+    /// The least time between two reads of a WAL that has no backlog, and so between their syncs.
+    pub(super) read_interval: Option<Duration>,
     /// Advice for the operator about IoTDB's settings.
     pub advice: Vec<String>,
 }
@@ -148,6 +152,7 @@ impl Settings {
             }
         }
         settings.rescan_interval.positive("rescan_interval")?;
+        settings.read_interval.map(|interval| interval.positive("read_interval")).transpose()?;
         settings.check_login()?;
         Ok(settings)
     }
@@ -172,6 +177,8 @@ impl Settings {
             ("tls", self.tls.is_some()),
             ("max_query_rate", self.max_query_rate.is_some()),
             ("heal_timeout", self.heal_timeout.is_some()),
+            // A crash can lose what IoTDB has deleted since the last read, and only a heal brings that back.
+            ("read_interval", self.read_interval.is_some()),
         ];
         match keys.into_iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) => Err(Invalid::new(key, NEEDS_A_LOGIN)),
@@ -257,6 +264,7 @@ impl Settings {
             replication: Replication { stated: self.replicated, ..Replication::default() },
             max_held: self.max_held.0,
             rescan_interval: self.rescan_interval.0,
+            read_interval: self.read_interval.map(|interval| interval.0),
             advice: Vec::new(),
         }
     }

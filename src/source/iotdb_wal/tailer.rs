@@ -210,6 +210,14 @@ impl WalTailer {
             if until == Until::CaughtUp && !is_held {
                 return Ok(());
             }
+            if has_moved
+                && let Some(interval) = self.options.read_interval.filter(|_| until != Until::CaughtUp)
+            {
+                while round_start.elapsed() < interval && !stop.is_cancelled() {
+                    self.watched.data_ready.wait(interval.saturating_sub(round_start.elapsed()));
+                }
+                continue;
+            }
             if has_moved {
                 std::thread::sleep(MIN_ROUND.saturating_sub(round_start.elapsed()));
             }

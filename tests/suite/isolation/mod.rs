@@ -1,5 +1,6 @@
 //! No part takes down another.
 
+mod cost;
 mod journal;
 mod memory;
 mod scripts;

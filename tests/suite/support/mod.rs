@@ -35,6 +35,8 @@ pub use jvm::block_on;
 pub use kafka::Kafka;
 pub use mosquitto::Mosquitto;
 pub use points::{Ledger, Point, Received, assert_same_points, point, wait_for_same_points};
+#[allow(unused_imports, reason = "for the benchmarks")]
+pub use process::io_of;
 pub use process::{Process, printed};
 pub use publisher::Publisher;
 pub use receiver::{Receiver, Request};

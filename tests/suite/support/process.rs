@@ -48,6 +48,11 @@ impl Process {
         memory_of(&self.id().to_string(), key)
     }
 
+    /// Returns a counter of its input and output, such as `write_bytes` for the disk or `syscr` for calls to read.
+    pub fn io(&self, key: &str) -> u64 {
+        io_of(&self.id().to_string(), key)
+    }
+
     /// Their process ids.
     pub fn children(&self) -> Vec<String> {
         let threads = super::listed(format!("/proc/{}/task", self.id()).as_ref());
@@ -113,6 +118,11 @@ fn cpu_time_of(process: &str) -> Duration {
     let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
     let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
     Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum())
+}
+
+pub fn io_of(process: &str, key: &str) -> u64 {
+    let counters = std::fs::read_to_string(format!("/proc/{process}/io")).unwrap();
+    counters.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(": ")).unwrap().parse().unwrap()
 }
 
 fn memory_of(process: &str, key: &str) -> u64 {

@@ -1,0 +1,97 @@
+//! What is read and written follows what has changed, and not what exists.
+
+use super::*;
+
+/// Returns the bytes that the sidecar writes for some points of one trigger, each of which has its progress saved.
+fn written_beside(idle_triggers: usize) -> u64 {
+    let receiver = Receiver::start();
+    let triggers = (0..=idle_triggers)
+        .map(|number| trigger(&format!("t{number}"), &format!("root.g{number}"), "out", ""));
+    let mut sidecar = with_wal(&[sink("out", &receiver), triggers.collect()]).started();
+    let (mut wal, state) = (sidecar.wal("root.sg-1"), sidecar.path("data/state.redb"));
+    let before = sidecar.process().io("wchar");
+    for time in 0..5 {
+        let saved = || state.metadata().unwrap().modified().unwrap();
+        let last = saved();
+        wal.write("root.g0.d", time..time + 1);
+        wait_until("a save", || saved() != last && receiver.accepted.count() > time as usize);
+    }
+    sidecar.process().io("wchar") - before
+}
+
+#[test]
+fn the_progress_of_idle_triggers_is_not_written() {
+    let [alone, beside_many] = [0, 1000].map(written_beside);
+    assert!(beside_many < 3 * alone, "{alone} bytes became {beside_many}");
+}
+
+#[test]
+fn an_idle_trigger_does_not_hold_the_journal_and_misses_nothing_after_a_crash() {
+    let (busy, idle) = (Receiver::unrecorded(), Receiver::start());
+    let mut sidecar = with_wal(&[
+        "[journal]\nmax_size = '1MiB'\nwhen_full = 'block'\n".into(),
+        sink("busy", &busy),
+        sink("idle", &idle),
+        trigger("busy", "root.busy", "busy", "batch_size = 1000"),
+        trigger("idle", "root.idle", "idle", ""),
+        trigger(
+            "counts",
+            "root.idle",
+            "idle",
+            "window.size = 2\nselect = 'sum(value)'\ninto = 'root.sums.s'",
+        ),
+    ])
+    .started();
+    let mut wal = sidecar.wal("root.sg-1");
+    wal.write("root.idle", 1..2);
+    for first in (0..300_000).step_by(1000) {
+        wal.write("root.busy", first..first + 1000);
+    }
+    sidecar.wait_for_metric("points_delivered_total trigger=busy", 300_000);
+    sidecar.kill();
+    wal.write("root.idle", 2..3);
+    sidecar.start();
+    let expected =
+        [point("root.idle", "s", 1, 1), point("root.idle", "s", 2, 2), point("root.sums", "s", 1, 3)];
+    assert_same_points(&idle.accepted.wait_for(3), &expected);
+}
+
+#[test]
+fn a_script_does_not_read_the_outputs_of_the_others() {
+    const SCRIPTS: usize = 30;
+    let receiver = Receiver::start();
+    let triggers =
+        (0..SCRIPTS).map(|number| trigger(&format!("t{number}"), "root", "out", "script = 's.js'"));
+    let mut sidecar = with_wal(&[sink("out", &receiver), triggers.collect()]);
+    sidecar.add_script("s.js", "function fire(point) { emit(point); }");
+    sidecar.start();
+    let (mut wal, before) = (sidecar.wal("root.sg-1"), sidecar.process().io("syscr"));
+    for time in 0..10 {
+        wal.write("root.d", time..time + 1);
+        receiver.accepted.wait_for(SCRIPTS * (time as usize + 1));
+    }
+    let reads_for_an_output = (sidecar.process().io("syscr") - before) as usize / receiver.accepted.count();
+    assert!(reads_for_an_output < SCRIPTS, "{reads_for_an_output}");
+}
+
+#[test]
+fn read_interval_gathers_writes_and_neither_holds_up_a_stop_nor_loses_them() {
+    let receiver = Receiver::start();
+    let config = |more: &str| {
+        Sidecar::route(&format!("{}read_interval = '1h'\n{more}", Sidecar::WAL_SOURCE), &receiver.sink(), "")
+    };
+    assert!(said(&Sidecar::new(&config("")).output(&["check"])).contains("needs `username` and `password`"));
+    let login =
+        format!("username = 'a'\npassword = 'b'\ndata_dirs = ['wal']\naddress = '127.0.0.1:{}'", free_port());
+    let mut sidecar = Sidecar::new(&config(&login));
+    let mut wal = sidecar.wal("root.sg-1");
+    wal.write("root.d", 0..1);
+    sidecar.start();
+    receiver.accepted.wait_for(1);
+    wal.write("root.d", 1..2);
+    wal.write("root.d", 2..3);
+    sidecar.stop();
+    assert_eq!(receiver.accepted.times(), [0]);
+    sidecar.start();
+    assert_eq!(receiver.accepted.ledger(3).duplicates(), 0);
+}
