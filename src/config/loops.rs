@@ -50,6 +50,10 @@ fn readers_by_channel(
     triggers: &[(&String, &Trigger)],
 ) -> Result<BTreeMap<Channel, BTreeSet<usize>>, Invalid> {
     let seeing = |sources: &BTreeSet<&String>, with_before: bool| -> BTreeSet<usize> {
+        // Most sinks reach no source, and so need no look at each trigger.
+        if sources.is_empty() {
+            return BTreeSet::new();
+        }
         let sees = |trigger: &Trigger| {
             (with_before || !trigger.is_before) && sources.iter().any(|source| trigger.selector.sees(source))
         };

@@ -25,7 +25,7 @@ use super::end_offsets::{EndOffsets, begin_at_end};
 use super::member::{GroupMember, KafkaConsumer, PartitionOffset};
 use super::metrics::GroupMetrics;
 use super::positions::Positions;
-use super::state_topic::{LocalPast, MAX_HAND_OVER, StateTopic, StateTopicSetup};
+use super::state_topic::{LocalPast, MAX_HAND_OVER, NoInput, StateTopic, StateTopicSetup};
 use crate::codec::stream;
 use crate::metrics::{BrokerMetrics, Health, Warning};
 use crate::model::{PartitionId, clock_at};
@@ -175,9 +175,13 @@ impl KafkaReader {
     /// Creates a consumer, reads until a stop or a failure, and then commits and leaves the group.
     fn run_consumer(&mut self, runtime: &Handle, stop: &CancellationToken) -> anyhow::Result<()> {
         let watermark = self.inbox.lock().writer.watermark.clone();
-        let state = self.state_topic.clone().map(|setup| StateTopic::open(setup, runtime)).transpose()?;
+        let state = self.state_topic.clone().map(|setup| StateTopic::open(setup, runtime)).transpose();
+        if state.as_ref().is_err_and(anyhow::Error::is::<NoInput>) {
+            // All records of a topic that is made later are new, whatever `start` says.
+            self.mark_new_topics_as_begun();
+        }
         let member = GroupMember {
-            state: state.map(Mutex::new),
+            state: state?.map(Mutex::new),
             inbox: self.inbox.clone(),
             watermark,
             metrics: self.group_metrics.clone(),

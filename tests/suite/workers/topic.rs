@@ -1,5 +1,7 @@
 //! The state topic itself: its checks, and what is written to it and read from it.
 
+use rustix::process::Signal;
+
 use super::*;
 
 const STDOUT: &str = "type = 'stdout'";
@@ -27,6 +29,20 @@ fn a_topic_that_cannot_hold_the_state_is_refused_with_the_reason() {
         assert_eq!(worker.metric("source_up"), 0.0);
         assert!(said(&worker.output(&["check", "--connect"])).contains(problem));
     }
+}
+
+#[test]
+fn an_input_that_is_made_after_the_start_is_read_from_its_first_record() {
+    let hub = Hub { kafka: Kafka::shared(), topic: Kafka::name(), partitions: 1 };
+    let mut worker = Sidecar::new(&hub.config(STDOUT, "").replace("start = 'beginning'", "")).started();
+    worker.wait_for_log("there is no topic");
+    worker.process().signal(Signal::STOP);
+    hub.kafka.create(&hub.topic, 1);
+    hub.write(0..2);
+    worker.process().signal(Signal::CONT);
+    hub.write(2..3);
+    hub.wait_for_commit(3);
+    assert_eq!(worker.stdout.ledger(3).duplicates(), 0);
 }
 
 #[test]

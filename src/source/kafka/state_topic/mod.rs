@@ -36,6 +36,7 @@ use crate::throttle::Throttle;
 use partition::OwnedPartition;
 use read_ahead::ReadAhead;
 use round::Round;
+pub(super) use topic::NoInput;
 use topic::TopicFacts;
 use transaction::Committer;
 

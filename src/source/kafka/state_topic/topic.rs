@@ -23,6 +23,11 @@ pub struct TopicFacts {
     pub tombstone_retention: Duration,
 }
 
+/// The error for a source none of whose topics exists yet, so that the state topic's size is unknown.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no topic {0}")]
+pub struct NoInput(String);
+
 /// Checks the state topic, after making it if it is missing and `may_create`. Returns `None` if it is still missing.
 pub fn prepare(
     settings: &Settings,
@@ -36,9 +41,9 @@ pub fn prepare(
     let options = AdminOptions::new().request_timeout(Some(3 * TIMEOUT)).operation_timeout(Some(2 * TIMEOUT));
     let mut needed = 0;
     for topic in &settings.topics {
-        let count = partition_count(admin.inner(), topic)?;
-        needed = needed.max(count.with_context(|| format!("there is no topic {topic}"))?);
+        needed = needed.max(partition_count(admin.inner(), topic)?.unwrap_or(0));
     }
+    ensure!(needed > 0, NoInput(settings.topics.join(" or ")));
     let count = || partition_count(admin.inner(), name).map_err(|cause| explain(cause, name, "DESCRIBE"));
     if count()?.is_none() {
         if !may_create {
