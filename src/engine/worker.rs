@@ -261,6 +261,10 @@ impl Worker {
         }
         for index in used {
             if let Some(instance) = self.instances.get_mut(index) {
+                // A replay runs a script after its `onStart`, and perhaps in a new version, so it must stay short.
+                if instance.stage().is_some_and(|stage| stage.definition.has_script()) {
+                    self.checkpoint_deadline = self.checkpoint_due;
+                }
                 instance.end_frame(frame, &mut self.output);
                 instance.set_aside_if_failed(&self.setup);
             }
@@ -347,10 +351,10 @@ impl Worker {
         due.saturating_duration_since(now)
     }
 
-    /// Whether the budget allows a checkpoint, or the journal needs one to make room.
+    /// Whether the budget allows a checkpoint, or the journal needs one before it can remove a segment.
     fn is_checkpoint_worthwhile(&self) -> bool {
         let Storage { checkpoint_budget, journal, .. } = &self.setup.storage;
-        checkpoint_budget.allows(journal.disk_writes()) || journal.is_full() || journal.is_disk_full()
+        checkpoint_budget.allows(journal.disk_writes()) || self.setup.cursor.saved() < journal.sealed_end()
     }
 
     /// Appends a tick if a stage needs one, and returns the time until the next check.

@@ -32,7 +32,10 @@ impl Metrics {
         JournalMetrics {
             size: all.gauge("journal_size_bytes", "Size of the journal on disk."),
             max_size: all.gauge("journal_max_size_bytes", "The setting journal.max_size."),
-            backlog: all.gauge("journal_backlog_bytes", "The part of the journal that a sink still needs."),
+            backlog: all.gauge(
+                "journal_backlog_bytes",
+                "The part of the journal that a sink or a trigger still needs.",
+            ),
             write_errors: all.counter("journal_write_errors_total", "Failed attempts to write the journal."),
             write_error: all.reason("journal").last_error(),
             damaged_bytes: all

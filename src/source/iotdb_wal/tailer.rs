@@ -199,7 +199,12 @@ impl WalTailer {
             if stop.is_cancelled() {
                 drop(turn);
                 // The last reads get a token of their own, so that the stop does not cut them short.
-                return self.read_deleted_files(EntryHandler { stop: &CancellationToken::new(), ..handler });
+                let mut handler = EntryHandler { stop: &CancellationToken::new(), ..handler };
+                if self.options.read_interval.is_some() {
+                    let _turn = query_lock.take_turn(handler.stop);
+                    self.read_round(&mut handler, false)?;
+                }
+                return self.read_deleted_files(handler);
             }
             if is_turn_over || !has_more {
                 turn = None;
@@ -213,7 +218,8 @@ impl WalTailer {
             if has_moved
                 && let Some(interval) = self.options.read_interval.filter(|_| until != Until::CaughtUp)
             {
-                while round_start.elapsed() < interval && !stop.is_cancelled() {
+                let is_heal_waiting = || handler.gaps.as_ref().is_some_and(GapTracker::is_heal_waiting);
+                while round_start.elapsed() < interval && !stop.is_cancelled() && !is_heal_waiting() {
                     self.watched.data_ready.wait(interval.saturating_sub(round_start.elapsed()));
                 }
                 continue;

@@ -75,7 +75,7 @@ fn a_script_does_not_read_the_outputs_of_the_others() {
 }
 
 #[test]
-fn read_interval_gathers_writes_and_neither_holds_up_a_stop_nor_loses_them() {
+fn a_stop_does_not_wait_for_read_interval_and_reads_what_has_gathered() {
     let receiver = Receiver::start();
     let config = |more: &str| {
         Sidecar::route(&format!("{}read_interval = '1h'\n{more}", Sidecar::WAL_SOURCE), &receiver.sink(), "")
@@ -91,7 +91,5 @@ fn read_interval_gathers_writes_and_neither_holds_up_a_stop_nor_loses_them() {
     wal.write("root.d", 1..2);
     wal.write("root.d", 2..3);
     sidecar.stop();
-    assert_eq!(receiver.accepted.times(), [0]);
-    sidecar.start();
-    assert_eq!(receiver.accepted.ledger(3).duplicates(), 0);
+    assert_eq!(receiver.accepted.times(), [0, 1, 2]);
 }

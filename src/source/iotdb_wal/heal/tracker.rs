@@ -97,6 +97,12 @@ impl GapTracker {
         !self.held.is_empty()
     }
 
+    /// Whether a heal needs the tailer's next round.
+    pub fn is_heal_waiting(&self) -> bool {
+        let state = self.ledger.state();
+        state.wants_log_ends || !state.holding.is_empty() || self.holds_any()
+    }
+
     /// Looks for a restart of IoTDB, and takes in what the healer has done. Call it before each round.
     pub fn begin_round(&mut self, nodes: &BTreeMap<String, WalNode>) {
         self.check_for_restart(nodes);
