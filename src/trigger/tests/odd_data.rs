@@ -153,7 +153,7 @@ fn a_key_that_would_do_nothing_or_merge_series_is_a_warning_at_load() {
         (&format!("path = 'root.ovens.heat'\nsources = ['ovens']\n{stream}"), "lacks the node"),
         (&format!("{stream}\nfailover = ['mqtts://b']"), "only some of its brokers have TLS"),
         (&format!("sources = ['ovens', 'in']\n{stream}\nstore = 'local'"), "only from the log"),
-        (&format!("sinks = ['hook']\n{hook}"), "`endpoint` has no placeholders"),
+        (&format!("sinks = ['hook']\n{hook}"), "`endpoint` has a {{…}} that is no placeholder"),
     ] {
         let warnings = load(&trigger(keys), "").unwrap().warnings();
         assert!(warnings.concat().contains(expected), "{keys}: {warnings:?}");
