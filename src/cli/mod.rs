@@ -121,8 +121,8 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
-/// Runs a command on a single-threaded runtime. That thread serves only the network, since reading, syncing
-/// and matching have threads of their own.
+/// Runs a command on a single-threaded runtime. That thread serves only the network, since reading, syncing,
+/// matching and sending have threads of their own.
 fn on_one_thread(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(command);

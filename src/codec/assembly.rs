@@ -14,12 +14,15 @@ pub(super) const LEN: usize = 4096;
 /// The buffer counts as full with less room than this. Most objects are shorter.
 const ROOM: usize = 512;
 
-/// Where an object's parts are in the parts' text, in their order. The value goes before the `ending`.
+/// A part of an object: a text that ends with [`SPARE`], and the place of the part in it.
+pub(super) type Part<'a> = (&'a [u8], &'a Range<usize>);
+
+/// An object's parts, in their order. The value goes before the `ending`.
 pub(super) struct Parts<'a> {
-    pub device: &'a Range<usize>,
-    pub name: &'a Range<usize>,
-    pub time: &'a Range<usize>,
-    pub ending: &'a Range<usize>,
+    pub device: Part<'a>,
+    pub name: Part<'a>,
+    pub time: Part<'a>,
+    pub ending: Part<'a>,
 }
 
 /// A buffer of finished objects, of which the first `len` bytes are in use.
@@ -36,12 +39,12 @@ impl<'a> Assembly<'a> {
     /// Adds the object for one cell, and returns its length. Returns `None` and adds nothing if the cell
     /// needs the template's general path.
     #[inline(always)]
-    pub fn put(&mut self, text: &[u8], parts: Parts<'_>, column: &Column<'_>, row: usize) -> Option<usize> {
-        let mut end = self.put_part::<64>(self.len, text, parts.device)?;
-        end = self.put_part::<32>(end, text, parts.name)?;
-        end = self.put_part::<48>(end, text, parts.time)?;
+    pub fn put(&mut self, parts: Parts<'_>, column: &Column<'_>, row: usize) -> Option<usize> {
+        let mut end = self.put_part::<64>(self.len, parts.device)?;
+        end = self.put_part::<32>(end, parts.name)?;
+        end = self.put_part::<48>(end, parts.time)?;
         end += put_cell(self.buffer.get_mut(end..end + CELL_LEN)?.first_chunk_mut()?, column, row)?;
-        end = self.put_part::<64>(end, text, parts.ending)?;
+        end = self.put_part::<64>(end, parts.ending)?;
         let object_len = end - self.len;
         self.len = end;
         Some(object_len)
@@ -50,7 +53,7 @@ impl<'a> Assembly<'a> {
     /// Copies a part to `at`, and returns where it ends. A part of up to `BLOCK` bytes is copied as a whole
     /// block, whose excess is overwritten later.
     #[inline(always)]
-    fn put_part<const BLOCK: usize>(&mut self, at: usize, text: &[u8], part: &Range<usize>) -> Option<usize> {
+    fn put_part<const BLOCK: usize>(&mut self, at: usize, (text, part): Part<'_>) -> Option<usize> {
         let len = part.end - part.start;
         if len <= BLOCK {
             self.buffer.get_mut(at..at + BLOCK)?.copy_from_slice(text.get(part.start..part.start + BLOCK)?);

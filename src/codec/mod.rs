@@ -3,6 +3,7 @@
 //! `payload` reads IoTDB's JSON and our own, `stream` reads a device's own formats, and `template` writes.
 
 mod assembly;
+mod names;
 pub mod payload;
 pub mod placeholders;
 pub mod stream;

@@ -3,7 +3,8 @@
 use std::ops::{ControlFlow, Range};
 
 use super::assembly::{self, Assembly, Parts};
-use crate::model::{Batch, Batches, Column, DataType, Kind, Precision, Value, put_text, put_value};
+use super::names::{NameCache, put_name};
+use crate::model::{Batch, Batches, Column, DataType, Kind, Precision, Value, put_value};
 
 /// The JSON forms of a point that several sinks and commands share.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -41,22 +42,25 @@ pub struct Style {
     pub rescale: Option<Precision>,
 }
 
-/// Renders points. A template owns only scratch space, and is kept to save allocations.
+/// Renders points. A template owns only scratch space and a cache, and is kept to save work.
 #[derive(Debug, Default)]
 pub struct Template {
     pub style: Style,
-    /// The text that the objects of a batch repeat.
+    /// The text that the objects of a batch repeat, besides their measurements.
     parts: Vec<u8>,
+    names: NameCache,
+    /// An empty list that is kept for its allocation.
+    spare_columns: Vec<ChosenColumn<'static>>,
     /// The fast path's buffer, allocated at first use.
     assembly: Option<Box<[u8; assembly::LEN]>>,
 }
 
-/// A column to render, and where its parts are in [`Template::parts`].
+/// A column to render.
+#[derive(Debug)]
 struct ChosenColumn<'a> {
     index: u32,
     column: Column<'a>,
-    name: Range<usize>,
-    /// The text after the value, if that is the same for every cell.
+    /// Where the text after the value is in [`Template::parts`], if that is the same for every cell.
     ending: Option<Range<usize>>,
 }
 
@@ -78,9 +82,29 @@ impl Template {
         first_cell: u32,
         separator: u8,
         out: &mut Vec<u8>,
+        rendered: impl FnMut(u32, usize) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let mut columns = std::mem::take(&mut self.spare_columns);
+        let device = self.write_parts(batch, chosen, separator, &mut columns);
+        let flow = self.render_rows(batch, (&device, &columns), first_cell, separator, out, rendered);
+        // Collecting in place keeps the allocation, and ends the borrow of the batch.
+        self.spare_columns = columns.into_iter().map_while(|_| None).collect();
+        flow
+    }
+
+    /// Renders the columns, with the place of the device's part, that [`Self::write_parts`] has given.
+    #[inline(always)]
+    fn render_rows(
+        &mut self,
+        batch: &Batch<'_>,
+        (device, columns): (&Range<usize>, &[ChosenColumn<'_>]),
+        first_cell: u32,
+        separator: u8,
+        out: &mut Vec<u8>,
         mut rendered: impl FnMut(u32, usize) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let (device, columns, width) = self.write_parts(batch, chosen, separator);
+        let Some(names) = self.names.get(batch.encoded_names()) else { return ControlFlow::Continue(()) };
+        let width = names.places.len() as u32;
         let style = self.style;
         let first_row = first_cell.checked_div(width).unwrap_or(0);
         let mut assembly = Assembly::new(self.assembly.get_or_insert_with(|| [0; assembly::LEN].into()));
@@ -93,14 +117,16 @@ impl Template {
             let text = self.parts.as_slice();
             let row_cell = row.saturating_mul(width);
             let row = row as usize;
-            for ChosenColumn { index, column, name, ending } in &columns {
+            for ChosenColumn { index, column, ending } in columns {
                 let cell = row_cell.saturating_add(*index);
                 if cell < first_cell || column.is_null(row) {
                     continue;
                 }
+                let Some(name) = names.places.get(*index as usize) else { continue };
+                let (device, name, time) = ((text, device), (names.text.as_slice(), name), (text, &time));
                 // The fast path takes finite numbers and booleans whose ending is known.
                 let assembled_len = ending.as_ref().and_then(|ending| {
-                    assembly.put(text, Parts { device: &device, name, time: &time, ending }, column, row)
+                    assembly.put(Parts { device, name, time, ending: (text, ending) }, column, row)
                 });
                 if assembled_len.is_none() || assembly.is_full() {
                     assembly.empty_into(out);
@@ -109,7 +135,7 @@ impl Template {
                 let len = assembled_len.or_else(|| {
                     let start = out.len();
                     let value = column.get(row)?;
-                    for part in [&device, name, &time] {
+                    for (text, part) in [device, name, time] {
                         out.extend_from_slice(text.get(part.clone())?);
                     }
                     style.finish(out, start, batch, column, &value);
@@ -139,51 +165,43 @@ impl Template {
         out
     }
 
-    /// Writes the parts for the device and for the chosen columns. Returns the device's part, the columns to
-    /// render, and how many columns the batch has.
+    /// Writes the parts for the device and for the chosen columns, and adds those to `columns`. Returns the place of
+    /// the device's part.
     fn write_parts<'a>(
         &mut self,
         batch: &Batch<'a>,
         chosen: &[u32],
         separator: u8,
-    ) -> (Range<usize>, Vec<ChosenColumn<'a>>, u32) {
+        columns: &mut Vec<ChosenColumn<'a>>,
+    ) -> Range<usize> {
         let style = self.style;
         let out = &mut self.parts;
         out.clear();
         out.extend_from_slice(b"{\"device\":");
-        put_name(out, batch.device().as_bytes());
+        put_name(out, batch.device_bytes());
         out.extend_from_slice(b",\"measurement\":");
         let device = 0..out.len();
 
-        let mut columns = Vec::with_capacity(chosen.len());
         let mut upcoming = chosen.iter().peekable();
-        let mut width = 0;
         // Consecutive columns of one type use the same ending.
         let mut last_type = None;
         let mut last_ending = 0..0;
         let is_plain = batch.details.is_none() && style.format != Format::Alerts;
-        for column in batch.columns() {
-            if upcoming.next_if_eq(&&width).is_some() && style.format.shows(column.kind) {
-                let start = out.len();
-                put_name(out, column.name);
-                let name = start..out.len();
+        for (index, column) in batch.columns().enumerate() {
+            let index = index as u32;
+            if upcoming.next_if_eq(&&index).is_some() && style.format.shows(column.kind) {
                 let uniform = column.data_type.filter(|one| is_plain && one.width().is_some());
                 if uniform.is_some() && uniform != last_type {
+                    let start = out.len();
                     style.put_ending(out, uniform, Kind::Value, [&[]; 2]);
                     out.push(separator);
                     last_type = uniform;
-                    last_ending = name.end..out.len();
+                    last_ending = start..out.len();
                 }
-                columns.push(ChosenColumn {
-                    index: width,
-                    column,
-                    name,
-                    ending: uniform.map(|_| last_ending.clone()),
-                });
+                columns.push(ChosenColumn { index, column, ending: uniform.map(|_| last_ending.clone()) });
             }
-            width += 1;
         }
-        (device, columns, width)
+        device
     }
 }
 
@@ -236,18 +254,6 @@ impl Style {
         }
         out.push(b'}');
     }
-}
-
-/// Writes a name as a JSON string, with a fast path for names that need no escapes.
-#[inline(always)]
-fn put_name(out: &mut Vec<u8>, name: &[u8]) {
-    if !name.iter().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')) {
-        put_text(out, &String::from_utf8_lossy(name));
-        return;
-    }
-    out.push(b'"');
-    out.extend_from_slice(name);
-    out.push(b'"');
 }
 
 #[cfg(test)]

@@ -8,10 +8,10 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::memory::{Allocation, SinkMemory};
+use super::text::QueueText;
 use crate::codec::{Format, Template};
 use crate::config::QueueSettings;
 use crate::lease::Lease;
@@ -25,9 +25,6 @@ pub const BYTES_PER_POINT: usize = 256;
 const KEPT_BYTES: usize = 256;
 /// Memory of this size comes from the kernel, page by page, so it is worth keeping for a moment.
 const COSTLY_BYTES: usize = 256 << 10;
-/// How much settled text may stay at the front of the buffer, since moving the rest up costs time.
-/// A quarter of the unsettled text may stay if that is more.
-const MAX_SETTLED_BYTES: usize = 256 << 10;
 
 /// The most entries in `last_rows`. With more devices than this in one queue, some rows that are rounded to
 /// one timestamp go unnoticed.
@@ -93,11 +90,7 @@ pub struct Offer<'a> {
 pub struct QueueBuffer {
     settings: QueueSettings,
     encoder: Encoder,
-    /// Encoded points, each followed by a comma. Those before `text_start` are settled.
-    text: Vec<u8>,
-    text_start: usize,
-    /// The last message's body. Its memory serves the next message, if the sink has let go of it.
-    last_body: Bytes,
+    text: QueueText,
     points: VecDeque<QueuedPoint>,
     /// The batches that `points` came from, in the same order.
     runs: VecDeque<PointRun>,
@@ -140,9 +133,7 @@ impl QueueBuffer {
         Self {
             settings,
             encoder,
-            text: Vec::new(),
-            text_start: 0,
-            last_body: Bytes::new(),
+            text: QueueText::default(),
             points: VecDeque::new(),
             runs: VecDeque::new(),
             shapes: VecDeque::new(),
@@ -165,7 +156,7 @@ impl QueueBuffer {
 
     /// Returns the length of the queued points' text.
     pub fn bytes(&self) -> usize {
-        self.text.len() - self.text_start
+        self.text.len()
     }
 
     /// Returns the bytes that count against the sink's memory: the points' text and their bookkeeping.
@@ -179,7 +170,6 @@ impl QueueBuffer {
     /// Returns the memory that the queue holds beyond its points, and beyond what any empty queue keeps.
     fn spare(&self) -> usize {
         let allocated = self.text.capacity()
-            + self.last_body.len()
             + self.shapes_len
             + self.points.capacity() * size_of::<QueuedPoint>()
             + self.runs.capacity() * size_of::<PointRun>();
@@ -204,8 +194,7 @@ impl QueueBuffer {
     /// Closes the queue to new points, and frees the text, which nothing will send.
     /// The points' positions stay.
     pub fn close(&mut self) {
-        self.text = Vec::new();
-        self.text_start = 0;
+        self.text = QueueText::default();
         self.is_closed = true;
         for point in &mut self.points {
             point.len = 0;
@@ -342,11 +331,11 @@ impl QueueBuffer {
             offer.batch,
             offer.columns,
             offer.from.cell,
-            &mut self.text,
+            self.text.end(),
             take_point,
         );
         // Cut off the text of the point that found no room.
-        self.text.truncate(self.text_start + bytes);
+        self.text.truncate(bytes);
         flow.is_break().then_some(next)
     }
 
@@ -395,7 +384,7 @@ impl QueueBuffer {
         Some(self.oldest()?.position.max(Position::at_frame(self.floor)))
     }
 
-    /// Copies the first points into a message: at least one, and then as many as the limits allow.
+    /// Makes a message of the first points: at least one, and then as many as the limits allow.
     /// Unless `may_cut_row`, a first row that is wider than `max_points` goes whole.
     pub fn begin_send(&mut self, max_points: usize, max_len: usize, may_cut_row: bool) -> Option<Message> {
         let max_points = self.before_revoked(max_points);
@@ -404,18 +393,14 @@ impl QueueBuffer {
         if bytes == 0 {
             return None;
         }
-        let objects = self.text.get(self.text_start..self.text_start + bytes)?;
+        let array = self.text.lend(bytes)?;
         self.sending = true;
-        let buffer = std::mem::take(&mut self.last_body).try_into_mut().unwrap_or_default();
         let series = self.series_of_first(lens.len());
-        let mut message = Message::new(self.encoder, buffer, objects, lens, series);
+        let mut message = Message::new(self.encoder, array, lens, series);
         message.max_len = self.settings.batch_bytes;
         if self.has_leases && self.encoder.json_format() == Some(Format::Alerts) {
             let leases = self.runs.iter().flat_map(|run| std::iter::repeat_n(run.lease.clone(), run.points));
             message.leases = leases.take(message.points()).collect();
-        }
-        if self.has_costly_memory() {
-            self.last_body = message.memory();
         }
         Some(message)
     }
@@ -490,7 +475,7 @@ impl QueueBuffer {
     /// Removes the first `count` points, and frees memory where that is worth while.
     fn pop(&mut self, count: usize) {
         let mut left = count.min(self.len());
-        self.text_start += self.points.drain(..left).map(|point| point.len as usize).sum::<usize>();
+        self.text.pop(self.points.drain(..left).map(|point| point.len as usize).sum());
         while let Some(run) = self.runs.pop_front_if(|run| run.points <= left) {
             left -= run.points;
             if let Some(shape) = self.shapes.pop_front() {
@@ -500,11 +485,6 @@ impl QueueBuffer {
         if let Some(run) = self.runs.front_mut() {
             run.points -= left;
         }
-        let max_settled = MAX_SETTLED_BYTES.max(self.bytes() / 4).min(self.bytes());
-        if self.text_start >= max_settled {
-            self.text.drain(..self.text_start);
-            self.text_start = 0;
-        }
         if self.short_of_memory.is_some() {
             self.give_back_spare_memory();
         } else if !self.has_costly_memory() {
@@ -512,22 +492,20 @@ impl QueueBuffer {
         }
     }
 
-    /// Shrinks a queue that is less than half full. A fuller one would soon grow again.
+    /// Shrinks a queue that is less than half full. A fuller one would soon grow again, and a send holds on to the
+    /// memory that it has.
     fn give_back_spare_memory(&mut self) {
-        if self.text.capacity() > 2 * self.bytes() + KEPT_BYTES {
+        if self.text.capacity() > 2 * self.bytes() + KEPT_BYTES && !self.sending {
             self.reallocate();
         }
     }
 
-    /// Moves the points to memory of their own size. Shrinking in place would leave a small block at the
-    /// start of each large one, and the allocator could not join what lies between them.
+    /// Moves the points to memory of their own size.
     fn reallocate(&mut self) {
-        self.text = self.text.get(self.text_start..).unwrap_or_default().to_vec();
-        self.text_start = 0;
+        self.text.shrink();
         self.points = self.points.iter().copied().collect();
         self.runs = self.runs.drain(..).collect();
         self.shapes = self.shapes.drain(..).collect();
-        self.last_body = Bytes::new();
     }
 
     /// Whether the queue has so much memory that it keeps it when it empties, until [`Self::shrink_if_idle`].

@@ -1,5 +1,6 @@
 //! Reads the journal, matches its batches against the triggers, and fills the routes' queues.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::buffer::Offer;
 use super::matcher::Matcher;
+use super::memory::SinkMemory;
 use super::pace::Pace;
 use super::reader_groups::{GroupId, ReaderGroups};
 use super::route::{Filled, Queue, Route, device_hash, queue_of};
@@ -46,6 +48,8 @@ pub struct Dispatcher {
     pub queues: Vec<Arc<Queue>>,
     /// For each route, its queues' numbers.
     queue_ranges: Vec<Range<usize>>,
+    /// The memory of each sink's queues, by the sink's name.
+    sink_memories: BTreeMap<String, SinkMemory>,
     matcher: Matcher,
     groups: ReaderGroups,
     /// The queues that are empty for lack of memory. They are polled, because a sender with no points to
@@ -69,6 +73,7 @@ impl Dispatcher {
             routes: Vec::new(),
             queues: Vec::new(),
             queue_ranges: Vec::new(),
+            sink_memories: BTreeMap::new(),
             matcher: Matcher::new([]),
             groups: ReaderGroups::default(),
             awaiting_memory: Vec::new(),
@@ -103,6 +108,9 @@ impl Dispatcher {
         for (number, queue) in self.queues.iter().enumerate() {
             queue.number.store(number, Relaxed);
         }
+        let first_queues = routes.iter().filter_map(|resumed| resumed.queues.first());
+        self.sink_memories =
+            first_queues.map(|queue| (queue.route.name.sink.clone(), queue.memory.clone())).collect();
         self.matcher = Matcher::new(routes.iter().map(|resumed| (&resumed.route.name, &resumed.progress)));
         self.routes = routes;
     }
@@ -113,8 +121,7 @@ impl Dispatcher {
             self.groups.resume(queue);
         }
         let now = runtime_clock();
-        let working = self.queues.iter().filter(|queue| !queue.is_failing.load(Relaxed));
-        let queued_bytes = || working.map(|queue| queue.buffer.lock().bytes()).sum();
+        let queued_bytes = || self.sink_memories.values().map(SinkMemory::draining).sum();
         if let Some(until) = self.pace.pause(now, queued_bytes) {
             return Ok(Dispatched::Idle(Some(until)));
         }
@@ -163,7 +170,7 @@ impl Dispatcher {
         }
         for (at, batch) in batches_with_positions(frame, first_batch) {
             let matches = self.matcher.matches(&batch);
-            let device_hash = device_hash(batch.device());
+            let device_hash = device_hash(&batch);
             for (route, columns) in self.matcher.matching_routes(&matches, frame, &addressed_routes) {
                 let queue = self.queue_number(route, device_hash);
                 let Some(start) = self.groups.start_in(group, queue, at) else { continue };
@@ -265,7 +272,7 @@ impl Dispatcher {
         let Some(addressed_routes) = self.matcher.addressed_routes(frame) else { return };
         for (at, batch) in batches_with_positions(frame, 0) {
             let matches = self.matcher.matches(&batch);
-            let device_hash = device_hash(batch.device());
+            let device_hash = device_hash(&batch);
             for (route, columns) in self.matcher.matching_routes(&matches, frame, &addressed_routes) {
                 let queue = self.queue_number(route, device_hash);
                 if let Some(from) = self.first_unsettled(route, device_hash, positions[queue].max(at), at) {
@@ -296,16 +303,15 @@ impl Dispatcher {
 
     /// Returns each route with its current progress.
     pub fn progress(&self) -> impl Iterator<Item = (&ResumedRoute, RouteProgress)> {
-        self.routes
-            .iter()
-            .zip(&self.queue_ranges)
-            .map(|(resumed, queues)| (resumed, self.current_progress(&resumed.progress, queues.clone())))
+        self.routes.iter().enumerate().map(|(number, resumed)| (resumed, self.progress_of(number)))
     }
 
-    /// Brings a route's progress up to its queues' checkpoints.
+    /// Returns the progress of the route with this number, brought up to its queues' checkpoints.
     /// Leaves out the spans and the earlier positions that all of those queues have passed.
-    fn current_progress(&self, resumed: &RouteProgress, queues: Range<usize>) -> RouteProgress {
-        let queues: Vec<_> = queues.map(|queue| self.restart_position(queue)).collect();
+    pub fn progress_of(&self, route: usize) -> RouteProgress {
+        let resumed = &self.routes[route].progress;
+        let queues: Vec<_> =
+            self.queue_ranges[route].clone().map(|queue| self.restart_position(queue)).collect();
         let slowest = queues.iter().copied().min().unwrap_or_default();
         let spans = resumed.spans.iter().filter(|span| span.until.is_none_or(|until| until > slowest.frame));
         let earlier =

@@ -7,7 +7,7 @@
 //! A queue keeps the memory of delivered points for its next ones. That spare memory has a total bound too.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use crate::config::{Config, QueueSettings};
 
@@ -54,7 +54,7 @@ impl QueueMemory {
 
     /// Returns the part of the budget for a new sink, with nothing used yet.
     pub fn for_a_sink(&self) -> SinkMemory {
-        SinkMemory { total: self.0.clone(), used: Arc::default() }
+        SinkMemory { total: self.0.clone(), used: Arc::default(), is_failing: Arc::default() }
     }
 }
 
@@ -69,6 +69,8 @@ fn capacity(queues: &QueueSettings) -> usize {
 pub struct SinkMemory {
     total: Arc<MemoryTotals>,
     used: Arc<AtomicUsize>,
+    /// Whether the last send of any of those queues has failed.
+    pub is_failing: Arc<AtomicBool>,
 }
 
 impl SinkMemory {
@@ -77,6 +79,11 @@ impl SinkMemory {
         let memory = QueueMemory::default();
         memory.set_limits(usize::MAX, 1);
         memory.for_a_sink()
+    }
+
+    /// Returns the bytes that the sink's queues hold, or zero if waiting for the sink would free none.
+    pub fn draining(&self) -> usize {
+        if self.is_failing.load(Relaxed) { 0 } else { self.used.load(Relaxed) }
     }
 
     /// Returns by how many bytes the sink's queues may grow now. While this is above zero, one more row fits.

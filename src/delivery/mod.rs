@@ -21,6 +21,7 @@ pub mod sender;
 pub mod sink_handle;
 #[cfg(test)]
 mod tests;
+mod text;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,6 +40,7 @@ pub use backlog::Backlog;
 use crate::config::{Config, Intent};
 use crate::metrics::Metrics;
 use crate::notifier::Notifier;
+use crate::sink::SenderThreads;
 use crate::storage::Storage;
 use crate::store::{RouteName, RouteProgress};
 use crate::throttle::Throttle;
@@ -67,12 +69,12 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Starts the dispatcher's thread, with no routes yet.
+    /// Starts the threads of the dispatcher and of the senders, with no routes yet.
     pub fn start(storage: &Storage, metrics: &Metrics) -> anyhow::Result<Self> {
         let notifier = storage.notifier_for_new_frames();
         let (room_sender, room_signals) = mpsc::channel();
         let room = RoomSignal { queues: room_sender, notifier: notifier.clone() };
-        let routes = Routes::new(room, storage, metrics);
+        let routes = Routes::new(room, SenderThreads::start()?, storage, metrics);
         let dispatcher = Arc::new(Mutex::new(Dispatcher::new(storage.journal.clone(), room_signals)));
         dispatcher.lock().leases = storage.leases.clone();
         storage.leases.set_delivery(Box::new(view::DispatcherView(Arc::downgrade(&dispatcher))));

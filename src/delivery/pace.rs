@@ -10,7 +10,7 @@ const AMPLE_BYTES: usize = 8 << 20;
 /// How many bytes are queued between two pauses.
 const STRIDE: usize = 2 << 20;
 const MAX_PAUSE: Duration = Duration::from_millis(40);
-/// How often the queued bytes are added up during a pause. With thousands of queues, that takes time.
+/// How often the queued bytes are added up during a pause.
 const RECHECK: Duration = Duration::from_millis(2);
 
 /// Decides when the dispatcher pauses.

@@ -12,7 +12,7 @@ use crate::codec::{Format, Style, Template};
 use crate::config::QueueSettings;
 use crate::journal::FrameKind;
 use crate::metrics::{RouteMetrics, Warning};
-use crate::model::Precision;
+use crate::model::{Batch, Precision};
 use crate::notifier::Notifier;
 use crate::sink::{Encoder, SinkSettings};
 use crate::store::{Position, RouteName};
@@ -96,9 +96,9 @@ pub fn queue_of(device_hash: u32, count: usize) -> usize {
     (device_hash as usize).checked_rem(count).unwrap_or(0)
 }
 
-/// Returns the hash by which [`queue_of`] assigns a device to a queue.
-pub fn device_hash(device: &str) -> u32 {
-    crc32fast::hash(device.as_bytes())
+/// Returns the hash by which [`queue_of`] assigns a batch's device to a queue.
+pub fn device_hash(batch: &Batch<'_>) -> u32 {
+    crc32fast::hash(batch.device_bytes())
 }
 
 /// One of a route's queues, as the dispatcher and its sender share it.

@@ -16,7 +16,7 @@ use super::sender::{Halt, Phase, Sender};
 use super::sink_handle::SinkHandle;
 use crate::config::{Config, GRACE, Intent, QueueSettings, Trigger};
 use crate::metrics::Metrics;
-use crate::sink::{Encoder, SinkSettings, Sinks};
+use crate::sink::{Encoder, SenderThreads, SinkSettings, Sinks};
 use crate::storage::Storage;
 use crate::store::{DeadLetters, RouteName, RouteProgress};
 
@@ -42,7 +42,8 @@ impl RunningRoute {
         let queues = route.queues(room, &sink_handle.memory);
         let phase = watch::Sender::new(Phase::Running);
         let mut senders = JoinSet::new();
-        for queue in &queues {
+        let first_thread = crc32fast::hash(route.name.trigger.as_bytes()) as usize;
+        for (queue, thread) in queues.iter().zip(sink_handle.threads.in_turn(first_thread)) {
             let sender = Sender {
                 queue: queue.clone(),
                 sink_handle: sink_handle.clone(),
@@ -50,7 +51,7 @@ impl RunningRoute {
                 halt: halt.clone(),
                 phase: phase.subscribe(),
             };
-            senders.spawn(sender.run());
+            senders.spawn_on(sender.run(), thread);
         }
         Self { route, queues, phase, senders, sink_handle: sink_handle.clone() }
     }
@@ -74,7 +75,9 @@ impl RunningRoute {
 impl Drop for RunningRoute {
     fn drop(&mut self) {
         for queue in &self.queues {
-            self.sink_handle.clear_failure(queue);
+            // A sender on another thread may yet end a send, whose failure must not count.
+            queue.given_up.store(true, Relaxed);
+            self.sink_handle.forget_queue(queue);
         }
     }
 }
@@ -103,12 +106,13 @@ pub struct Routes {
     halts: BTreeMap<String, Halt>,
     room: RoomSignal,
     memory: QueueMemory,
+    threads: SenderThreads,
     storage: Storage,
     metrics: Metrics,
 }
 
 impl Routes {
-    pub fn new(room: RoomSignal, storage: &Storage, metrics: &Metrics) -> Self {
+    pub fn new(room: RoomSignal, threads: SenderThreads, storage: &Storage, metrics: &Metrics) -> Self {
         Self {
             running: BTreeMap::new(),
             leftovers: BTreeSet::new(),
@@ -117,6 +121,7 @@ impl Routes {
             halts: BTreeMap::new(),
             room,
             memory: QueueMemory::default(),
+            threads,
             storage: storage.clone(),
             metrics: metrics.clone(),
         }
@@ -172,8 +177,14 @@ impl Routes {
         for ((name, sink), settings) in sinks.by_name.iter().zip(config.sinks.values()) {
             let (known_settings, sink_handle) = self.sink_handles.entry(name.clone()).or_insert_with(|| {
                 let memory = self.memory.for_a_sink();
-                let handle =
-                    SinkHandle::new(name, sink.clone(), settings.encoder, memory, self.metrics.sink(name));
+                let handle = SinkHandle::new(
+                    name,
+                    sink.clone(),
+                    settings.encoder,
+                    memory,
+                    self.threads.clone(),
+                    self.metrics.sink(name),
+                );
                 (settings.clone(), Arc::new(handle))
             });
             known_settings.clone_from(settings);

@@ -1,9 +1,11 @@
 //! Empties one queue into its sink, with one message in flight.
 
 use std::hash::BuildHasher;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::ExponentialBackoff;
 use foldhash::quality::FixedState;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -17,7 +19,7 @@ use super::sink_handle::SinkHandle;
 use crate::metrics::{Mirrored, Warning};
 use crate::model::PartitionId;
 use crate::net;
-use crate::sink::{Failure, Message, RateLimiter, Turn};
+use crate::sink::{Failure, Message, PartId, RateLimiter, Turn};
 use crate::store::{DeadLetter, DeadLetters, Origin, Position};
 
 /// A queue that has been empty for this long gives its memory back.
@@ -66,6 +68,16 @@ enum Attempt {
     Failed(Failure),
 }
 
+/// What a sender remembers from one send to the next.
+struct SendHistory {
+    retry: RetryState,
+    backoff: ExponentialBackoff,
+    /// The parts of the last message that the sink has accepted, if others are yet to be sent.
+    accepted_parts: Option<Vec<PartId>>,
+    /// Since when the queue has been behind although its messages are full.
+    behind_since: Option<Instant>,
+}
+
 /// The step that a sender takes next.
 enum Next {
     Send(Box<Message>, Oldest),
@@ -86,43 +98,69 @@ pub struct Sender {
 }
 
 impl Sender {
+    /// Empties the queue until the sender is to end. The work is boxed, and begins with the first point, since there
+    /// can be thousands of queues and many never get one.
     pub async fn run(mut self) {
+        tokio::select! {
+            () = self.queue.filled.notified() => {}
+            _ = self.phase.changed() => {}
+        }
+        Box::pin(self.send_all()).await;
+        self.queue.give_up();
+    }
+
+    async fn send_all(&mut self) {
         let queues = self.queue.route.settings.queues;
-        let mut retry = RetryState::new(queues.batch_size, queues.max_batch_size);
-        let mut backoff = net::backoff();
-        let mut accepted_parts = None;
-        let mut behind_since = None;
-        while let Some((mut message, oldest)) = self.next_message(retry).await {
-            let points = message.points();
-            message.notes.get_mut().accepted = accepted_parts.take();
-            let attempt = self.attempt(&mut message, oldest, &mut retry).await;
-            if !matches!(attempt, Attempt::Settled(_)) {
-                accepted_parts = message.notes.get_mut().accepted.take();
+        let mut history = SendHistory {
+            retry: RetryState::new(queues.batch_size, queues.max_batch_size),
+            backoff: net::backoff(),
+            accepted_parts: None,
+            behind_since: None,
+        };
+        while let Some((message, oldest)) = self.next_message(history.retry).await {
+            if self.send(message, oldest, &mut history).await.is_break() {
+                break;
             }
-            drop(message);
-            self.watch_batch_size(&attempt, retry.limit(), &mut behind_since);
-            let settled = if let Attempt::Settled(points) = attempt { points } else { 0 };
-            self.queue.route.metrics.retried.inc_by((points - settled) as u64);
-            self.queue.release(|buffer| buffer.end_send(settled));
-            match attempt {
-                Attempt::Settled(_) => backoff = net::backoff(),
-                Attempt::Halved => {}
-                Attempt::Failed(failure) => {
-                    self.sink_handle.queue_failed(&self.queue, &failure);
-                    if self.queue.route.settings.stop_if_exception {
-                        // A reload that has changed the sink's encoder is about to replace this queue.
-                        if self.sink_handle.encoder().can_read(self.queue.route.settings.encoder) {
-                            self.halt_trigger(&failure);
-                        }
-                        break;
+        }
+    }
+
+    /// Sends a message, takes what is settled out of the queue, and waits after a failure. Breaks if the sender is
+    /// to end.
+    async fn send(
+        &mut self,
+        mut message: Box<Message>,
+        oldest: Oldest,
+        history: &mut SendHistory,
+    ) -> ControlFlow<()> {
+        let points = message.points();
+        message.notes.get_mut().accepted = history.accepted_parts.take();
+        let attempt = self.attempt(&mut message, oldest, &mut history.retry).await;
+        if !matches!(attempt, Attempt::Settled(_)) {
+            history.accepted_parts = message.notes.get_mut().accepted.take();
+        }
+        drop(message);
+        self.watch_batch_size(&attempt, history.retry.limit(), &mut history.behind_since);
+        let settled = if let Attempt::Settled(points) = attempt { points } else { 0 };
+        self.queue.route.metrics.retried.inc_by((points - settled) as u64);
+        self.queue.release(|buffer| buffer.end_send(settled));
+        match attempt {
+            Attempt::Settled(_) => history.backoff = net::backoff(),
+            Attempt::Halved => {}
+            Attempt::Failed(failure) => {
+                self.sink_handle.queue_failed(&self.queue, &failure);
+                if self.queue.route.settings.stop_if_exception {
+                    // A reload that has changed the sink's encoder is about to replace this queue.
+                    if self.sink_handle.encoder().can_read(self.queue.route.settings.encoder) {
+                        self.halt_trigger(&failure);
                     }
-                    if !self.wait_to_retry(&failure, backoff.next().unwrap_or_default()).await {
-                        break;
-                    }
+                    return ControlFlow::Break(());
+                }
+                if !self.wait_to_retry(&failure, history.backoff.next().unwrap_or_default()).await {
+                    return ControlFlow::Break(());
                 }
             }
         }
-        self.queue.give_up();
+        ControlFlow::Continue(())
     }
 
     /// Tells the operator if the queue has long been behind, though the sink takes each of its small, full
@@ -183,11 +221,11 @@ impl Sender {
     }
 
     /// Waits for a full batch, or until the oldest point has lingered. `None` ends the sender.
-    async fn next_message(&mut self, retry: RetryState) -> Option<(Message, Oldest)> {
+    async fn next_message(&mut self, retry: RetryState) -> Option<(Box<Message>, Oldest)> {
         let mut turn = None;
         loop {
             let deadline = match self.look_at_queue(retry, turn.take()) {
-                Next::Send(message, oldest) => return Some((*message, oldest)),
+                Next::Send(message, oldest) => return Some((message, oldest)),
                 Next::AwaitTurn(limiter) => {
                     tokio::select! {
                         given = limiter.turn() => turn = Some(given),

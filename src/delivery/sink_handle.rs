@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
@@ -16,7 +16,7 @@ use super::route::Queue;
 use crate::config::GRACE;
 use crate::matching::PathSet;
 use crate::metrics::{Health, SinkMetrics, Warning};
-use crate::sink::{Encoder, Failure, Message, Sink};
+use crate::sink::{Encoder, Failure, Message, SenderThreads, Sink};
 use crate::throttle::Throttle;
 
 /// The senders' handle on one sink. It outlasts changes of the sink's settings, and tracks the sink's health.
@@ -29,13 +29,14 @@ pub struct SinkHandle {
     /// The path of each trigger that leads here, if the sink applies deletes.
     pub trigger_paths: RwLock<BTreeMap<String, Arc<PathSet>>>,
     pub memory: SinkMemory,
+    pub threads: SenderThreads,
     metrics: SinkMetrics,
     /// The limit on `refusals`, from `dead_letters.max_in_a_row`.
     max_refusals: AtomicUsize,
     /// Points dead-lettered since the sink last accepted one.
     refusals: AtomicUsize,
     /// How many queues' last sends failed. The sink is down while there are any.
-    failing_queues: AtomicUsize,
+    failing_queues: Mutex<usize>,
     /// Whether a failure has been logged, so that the recovery is to be logged too.
     failure_logged: AtomicBool,
     failure_logs: Throttle,
@@ -48,6 +49,7 @@ impl SinkHandle {
         sink: Arc<dyn Sink>,
         encoder: Encoder,
         memory: SinkMemory,
+        threads: SenderThreads,
         metrics: SinkMetrics,
     ) -> Self {
         metrics.health.set(Health::Up);
@@ -57,10 +59,11 @@ impl SinkHandle {
             settings_changed: Notify::new(),
             trigger_paths: RwLock::default(),
             memory,
+            threads,
             metrics,
             max_refusals: AtomicUsize::new(0),
             refusals: AtomicUsize::new(0),
-            failing_queues: AtomicUsize::new(0),
+            failing_queues: Mutex::new(0),
             failure_logged: AtomicBool::new(false),
             failure_logs: Throttle::default(),
             refusal_logs: Throttle::default(),
@@ -125,7 +128,7 @@ impl SinkHandle {
     /// `received` is when the message's oldest point was read.
     pub fn accepted(&self, queue: &Queue, received: SystemTime) {
         self.clear_failure(queue);
-        if self.failing_queues.load(Relaxed) == 0 {
+        if !self.memory.is_failing.load(Relaxed) {
             let was_logged = self.failure_logged.swap(false, Relaxed);
             if was_logged {
                 info!(sink = self.name, "the sink takes points again");
@@ -153,13 +156,9 @@ impl SinkHandle {
 
     /// Records and logs a queue's failed send, and reports the sink as down.
     pub fn queue_failed(&self, queue: &Queue, failure: &Failure) {
-        let was_failing = queue.is_failing.swap(true, Relaxed);
-        if !was_failing {
-            self.failing_queues.fetch_add(1, Relaxed);
-        }
         queue.route.metrics.last_error.set(&format!("{}: {}", self.name, failure.cause()));
         self.metrics.last_error.set(failure.cause());
-        self.metrics.health.set(Health::Down);
+        self.set_failing(queue, true);
         if self.failure_logs.allows() {
             self.failure_logged.store(true, Relaxed);
             match failure {
@@ -177,13 +176,25 @@ impl SinkHandle {
 
     /// Stops counting a queue as failing. The sink is up again once no queue fails.
     pub fn clear_failure(&self, queue: &Queue) {
-        let was_failing = queue.is_failing.swap(false, Relaxed);
-        if !was_failing {
+        if queue.is_failing.load(Relaxed) {
+            self.set_failing(queue, false);
+        }
+    }
+
+    /// Stops counting a queue that has given up, whatever its sender still reports.
+    pub fn forget_queue(&self, queue: &Queue) {
+        self.set_failing(queue, false);
+    }
+
+    fn set_failing(&self, queue: &Queue, is_failing: bool) {
+        // The lock keeps senders on different threads from setting the health out of turn.
+        let mut failing_queues = self.failing_queues.lock();
+        let is_failing = is_failing && !queue.given_up.load(Relaxed);
+        if queue.is_failing.swap(is_failing, Relaxed) == is_failing {
             return;
         }
-        let failing_before = self.failing_queues.fetch_sub(1, Relaxed);
-        if failing_before == 1 {
-            self.metrics.health.set(Health::Up);
-        }
+        *failing_queues = if is_failing { *failing_queues + 1 } else { *failing_queues - 1 };
+        self.memory.is_failing.store(*failing_queues > 0, Relaxed);
+        self.metrics.health.set(Health::up_if(*failing_queues == 0));
     }
 }

@@ -13,18 +13,21 @@
 //!   prefixed  the source's name
 //!   prefixed  the `FrameKind`, as postcard
 //!   u32 count, count × (prefixed key, prefixed value): checkpoints
-//!   batches, to the end
+//!   the packed batches, to the end. Nothing if there are none
 //! ```
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{FrameKind, Tick};
+use crate::model::packed::{pack, unpack};
 use crate::model::{Batch, Batches, PartitionId, Precision, Reader, Short, batches, clock_at, put_prefixed};
 
-pub const VERSION: u8 = 3;
-/// The formats that can be read. Format 2 differs only in that no batch has a layout, and no frame a lease.
+pub const VERSION: u8 = 4;
+/// The first format whose batches are packed.
+const PACKED_FROM: u8 = 4;
+/// The formats that can be read. In format 2 no batch has a layout, and no frame a lease.
 pub const READABLE_VERSIONS: RangeInclusive<u8> = 2..=VERSION;
 pub const HEADER_LEN: usize = 16;
 /// The bit of a header's offset that is set if the frame before it had yet to be synced.
@@ -73,7 +76,9 @@ impl PendingFrame {
             put_prefixed(&mut bytes, key.as_bytes());
             put_prefixed(&mut bytes, value);
         }
-        bytes.extend_from_slice(batches.as_bytes());
+        if !batches.is_empty() {
+            pack(batches, &mut bytes);
+        }
         if let Some((place, payload)) = bytes.split_first_chunk_mut::<HEADER_LEN>() {
             *place = header(0, payload);
         }
@@ -181,13 +186,15 @@ pub(super) struct Payload<'a> {
     pub source: &'a str,
     pub kind: FrameKind,
     pub checkpoints: Vec<(&'a [u8], &'a [u8])>,
-    pub batches: &'a [u8],
+    batches: &'a [u8],
+    is_packed: bool,
 }
 
 impl<'a> Payload<'a> {
     pub fn read(bytes: &'a [u8]) -> Result<Self, Short> {
         let mut reader = Reader::new(bytes);
-        if !READABLE_VERSIONS.contains(&reader.u8()?) {
+        let version = reader.u8()?;
+        if !READABLE_VERSIONS.contains(&version) {
             return Err(Short);
         }
         let since_epoch = Duration::from_micros(reader.i64()?.unsigned_abs());
@@ -206,6 +213,7 @@ impl<'a> Payload<'a> {
                 .map(|_| Ok((reader.prefixed()?, reader.prefixed()?)))
                 .collect::<Result<_, _>>()?,
             batches: reader.rest(),
+            is_packed: version >= PACKED_FROM && !reader.rest().is_empty(),
         })
     }
 }
@@ -220,9 +228,7 @@ pub struct Frame {
     pub partition_id: PartitionId,
     pub source: String,
     pub kind: FrameKind,
-    payload: Vec<u8>,
-    /// The index in `payload` at which the batches begin.
-    batches_start: usize,
+    batches: Vec<u8>,
     end: u64,
     /// The original offset of each batch, if the frame is from a compacted segment and so may lack some
     /// batches.
@@ -230,9 +236,9 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub(super) fn new(offset: u64, payload: Vec<u8>) -> Result<Self, Short> {
-        let Payload { received, precision, partition_id, source, kind, batches, .. } =
-            Payload::read(&payload)?;
+    pub(super) fn new(offset: u64, payload: &[u8]) -> Result<Self, Short> {
+        let Payload { received, precision, partition_id, source, kind, batches, is_packed, .. } =
+            Payload::read(payload)?;
         Ok(Self {
             offset,
             received,
@@ -240,16 +246,15 @@ impl Frame {
             partition_id,
             source: source.into(),
             kind,
-            batches_start: payload.len() - batches.len(),
+            batches: if is_packed { unpack(batches)? } else { batches.into() },
             end: offset + (HEADER_LEN + payload.len()) as u64,
             batch_offsets: None,
-            payload,
         })
     }
 
-    /// Gives a frame from a compacted segment its original end and batch offsets.
-    pub(super) fn compacted(self, end: u64, batch_offsets: Vec<u32>) -> Self {
-        Self { end, batch_offsets: Some(batch_offsets), ..self }
+    /// Gives a frame from a compacted segment its original place and batch offsets.
+    pub(super) fn compacted(self, place: Range<u64>, batch_offsets: Vec<u32>) -> Self {
+        Self { offset: place.start, end: place.end, batch_offsets: Some(batch_offsets), ..self }
     }
 
     /// The offset of the next frame.
@@ -261,11 +266,6 @@ impl Frame {
     /// needs.
     pub fn is_whole(&self) -> bool {
         self.batch_offsets.is_none()
-    }
-
-    /// The length of the payload before the batches.
-    pub(super) fn head_len(&self) -> usize {
-        self.batches_start
     }
 
     /// Returns the batches from the offset `first` on, each with the offset that it had when the frame was
@@ -282,6 +282,6 @@ impl Frame {
     }
 
     pub fn batch_bytes(&self) -> &[u8] {
-        self.payload.get(self.batches_start..).unwrap_or_default()
+        &self.batches
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use super::compacted::parse_records;
 use super::frame::HEADER_LEN;
 use super::recovery::SegmentScan;
 use super::{Checkpoints, Frame, FrameKind, PendingFrame, Tick};
@@ -14,7 +15,9 @@ pub const TARGET: Target = Target { name: "journal", run, seeds };
 
 fn run(input: &[u8]) {
     assert!(SegmentScan::of(input, 0).map_or(true, |scan| scan.intact_end <= input.len()));
-    let Ok(frame) = Frame::new(0, input.get(HEADER_LEN..).unwrap_or_default().into()) else { return };
+    // Any bytes may fail to parse, but none may panic.
+    let _ = parse_records(input);
+    let Ok(frame) = Frame::new(0, input.get(HEADER_LEN..).unwrap_or_default()) else { return };
     let mut everything = Selection::new([&Pattern::everything()]);
     let mut copy = Batches::default();
     for batch in batches(frame.batch_bytes()) {

@@ -32,7 +32,7 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
-pub use compacted::{Compaction, record_overhead};
+pub use compacted::{Compaction, RECORD_OVERHEAD, compacted_len};
 pub use frame::{Checkpoints, Frame, PendingFrame};
 pub use frame_kind::{FrameKind, SourceSnapshot, Tick};
 pub use reader::{JournalReader, ReadResult};
@@ -337,8 +337,8 @@ impl Journal {
         Compaction::begin(&self.shared.dir, segment)
     }
 
-    /// Replaces a segment with its compacted copy.
-    pub fn finish_compaction(&self, mut compaction: Compaction) -> io::Result<()> {
+    /// Replaces a segment with its compacted copy, and returns that.
+    pub fn finish_compaction(&self, mut compaction: Compaction) -> io::Result<Segment> {
         let former = compaction.segment;
         let compacted = compaction.finish()?;
         let mut is_absorbed = false;
@@ -364,7 +364,7 @@ impl Journal {
         if is_absorbed {
             remove_file(&compacted.path(&self.shared.dir))?;
         }
-        Ok(())
+        Ok(compacted)
     }
 
     /// Applies a change that makes room, updates the size, and wakes the writer.

@@ -13,9 +13,9 @@ use super::compacted::{self, Lookup};
 use super::frame::{self, Frame, HEADER_LEN, Header};
 use super::{Segment, SharedJournal};
 
-/// How many frames are cached, for readers that pause within a frame or follow each other closely.
-const RECENT_FRAMES: usize = 4;
-/// The most bytes of batches in a cached frame. A longer frame is kept only until the next is read.
+/// How many reads are cached, for readers that pause within a frame or follow each other closely.
+const RECENT_READS: usize = 4;
+/// The most bytes of batches in a cached frame. A read with a longer one is kept only until the next.
 const MAX_RECENT_LEN: usize = 1 << 20;
 
 /// The result of reading the journal at an offset.
@@ -34,8 +34,8 @@ pub struct JournalReader {
     shared: Arc<SharedJournal>,
     /// The segment that was read last, and its file.
     open: Option<(Segment, File)>,
-    /// The frames that were read last, newest first.
-    recent: VecDeque<Arc<Frame>>,
+    /// The latest reads, newest first. Each is one frame, or the frames of one block of a compacted segment.
+    recent: VecDeque<Vec<Arc<Frame>>>,
     /// Maps the start of each damaged range to its end, so that the range is searched and reported only once.
     damage: BTreeMap<u64, u64>,
     /// Whether retention keeps the frames that this reader has yet to read. If so, a missing segment is
@@ -56,13 +56,13 @@ impl JournalReader {
 
     /// Reads the frame at `offset`, or says where to go on if there is none.
     pub fn read(&mut self, offset: u64) -> io::Result<ReadResult> {
-        if let Some(frame) = self.recent.iter().find(|frame| frame.offset == offset) {
-            return Ok(ReadResult::Frame(frame.clone()));
+        if let Some(found) = self.find_recent(offset) {
+            return Ok(found);
         }
         if let Some(end) = self.damage.get(&offset) {
             return Ok(ReadResult::SkipTo(*end));
         }
-        self.recent.retain(|frame| frame.batch_bytes().len() <= MAX_RECENT_LEN);
+        self.recent.retain(|frames| frames.iter().all(|frame| frame.batch_bytes().len() <= MAX_RECENT_LEN));
         let (head, segment) = self.locate(offset);
         if offset >= head {
             return Ok(ReadResult::Nothing);
@@ -76,16 +76,17 @@ impl JournalReader {
             return Ok(ReadResult::Frame(frame));
         }
         let next_intact = match self.look_up(&segment, offset) {
-            Ok(Lookup::Frame(frame)) => {
-                let frame = Arc::new(frame);
-                if !segment.is_compacted {
-                    self.shared.recent.lock().keep(&frame, head);
+            Ok(Lookup::Frames(frames)) => {
+                let frames = Vec::from_iter(frames.into_iter().map(Arc::new));
+                if let ([frame], false) = (frames.as_slice(), segment.is_compacted) {
+                    self.shared.recent.lock().keep(frame, head);
                 }
-                self.recent.truncate(RECENT_FRAMES - 1);
-                self.recent.push_front(frame.clone());
-                return Ok(ReadResult::Frame(frame));
+                let found = find_among(&frames, offset).unwrap_or(ReadResult::SkipTo(segment.end()));
+                self.recent.truncate(RECENT_READS - 1);
+                self.recent.push_front(frames);
+                return Ok(found);
             }
-            Ok(Lookup::Next(next)) => return Ok(ReadResult::SkipTo(next.unwrap_or(segment.end()))),
+            Ok(Lookup::End) => return Ok(ReadResult::SkipTo(segment.end())),
             Ok(Lookup::Damaged(next)) => next,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 if !self.locate(offset).1.is_some_and(|now| is_same_file(&now, &segment)) {
@@ -98,6 +99,20 @@ impl JournalReader {
             Err(error) => return Err(error),
         };
         Ok(self.skip(offset, next_intact.unwrap_or(segment.end()), Some(&segment)))
+    }
+
+    /// Answers from a cached read that covers `offset`, and makes that read the newest.
+    fn find_recent(&mut self, offset: u64) -> Option<ReadResult> {
+        let covers = |frames: &Vec<Arc<Frame>>| {
+            frames
+                .first()
+                .zip(frames.last())
+                .is_some_and(|(first, last)| (first.offset..=last.offset).contains(&offset))
+        };
+        let frames = self.recent.remove(self.recent.iter().position(covers)?)?;
+        let found = find_among(&frames, offset);
+        self.recent.push_front(frames);
+        found
     }
 
     /// Returns the head, and the first segment that ends after `offset`.
@@ -113,7 +128,7 @@ impl JournalReader {
             return compacted::look_up(self.file(segment)?, offset);
         }
         match self.read_frame(segment, offset) {
-            Ok(Some(frame)) => Ok(Lookup::Frame(frame)),
+            Ok(Some(frame)) => Ok(Lookup::Frames(vec![frame])),
             Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
             Ok(None) | Err(_) => self.find_intact(segment, offset + 1).map(Lookup::Damaged),
         }
@@ -157,7 +172,7 @@ impl JournalReader {
         if !header.verifies(&payload) {
             return Ok(None);
         }
-        Ok(Frame::new(offset, payload).ok())
+        Ok(Frame::new(offset, &payload).ok())
     }
 
     /// Returns the offset of the segment's first intact frame at or after `from`.
@@ -191,6 +206,16 @@ impl JournalReader {
         self.damage.insert(from, to);
         ReadResult::SkipTo(to)
     }
+}
+
+/// Finds the frame at `offset` among frames in their order, or else the offset of the next one.
+fn find_among(frames: &[Arc<Frame>], offset: u64) -> Option<ReadResult> {
+    let frame = frames.get(frames.partition_point(|frame| frame.offset < offset))?;
+    Some(if frame.offset == offset {
+        ReadResult::Frame(frame.clone())
+    } else {
+        ReadResult::SkipTo(frame.offset)
+    })
 }
 
 /// Whether two descriptions of a segment refer to the same file. The size counts only for compacted segments:

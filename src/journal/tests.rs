@@ -181,3 +181,57 @@ fn frames_of_the_last_sync_do_not_overtake_one_that_is_torn() {
         assert_eq!((numbers(&journal), &checkpoints["position"]), (kept, &vec![1]));
     }
 }
+
+/// Writes frames 1 to 200 with long texts, so that they fill several blocks, and compacts them to the odd ones.
+/// Returns the compacted file.
+fn compacted_to_odd_frames(dir: &Path) -> PathBuf {
+    let (journal, _) = open(dir, ROOMY);
+    let mut rng = fastrand::Rng::with_seed(1);
+    for number in 1..=200 {
+        let device = format!("root.{}", String::from_iter((0..3000).map(|_| rng.lowercase())));
+        let origin = (Precision::default(), PartitionId::default());
+        let points = row(&device, &["s"], number);
+        drop(journal.append(PendingFrame::new(
+            "db",
+            &FrameKind::Input,
+            origin,
+            SystemTime::now(),
+            Checkpoints::new(),
+            &points,
+        )));
+    }
+    journal.close();
+    let (journal, _) = open(dir, ROOMY);
+    journal.settled().blocking_recv().unwrap();
+    let segment = journal.sealed()[0];
+    let mut compaction = journal.begin_compaction(segment).unwrap();
+    for frame in journal.reader().frames(segment.base..segment.end()) {
+        let frame = frame.unwrap();
+        let kept = Vec::from_iter(
+            frame.batches_from(0).filter(|(_, batch)| batch.times().all(|time| time % 2 == 1)),
+        );
+        if !kept.is_empty() {
+            compaction.keep(&frame, &kept).unwrap();
+        }
+    }
+    let file = journal.finish_compaction(compaction).unwrap().path(dir);
+    journal.close();
+    file
+}
+
+#[test]
+fn damage_to_a_compacted_segment_costs_one_block() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = compacted_to_odd_frames(dir.path());
+    let odd = Vec::from_iter((1..200).step_by(2));
+    assert_eq!(numbers(&open(dir.path(), ROOMY).0), odd);
+
+    let mut bytes = fs::read(&file).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&file, bytes).unwrap();
+    let (journal, _) = open(dir.path(), ROOMY);
+    // A block has 22 of these frames, and the third is damaged.
+    assert_eq!(numbers(&journal), [&odd[..44], &odd[66..]].concat());
+    assert!(journal.shared.metrics.damaged_bytes.get() > 0);
+}

@@ -21,6 +21,9 @@ pub(super) const NAMESPACE: &str = "afterwrite";
 /// The labels of a series, each with its value.
 pub type Labels = BTreeMap<&'static str, String>;
 
+/// A series' labels and its name. Series that are made together share their labels.
+type SeriesKey = (Arc<Labels>, String);
+
 /// One metric with one set of labels.
 struct Series {
     /// The handle that callers get a clone of, such as a counter.
@@ -34,7 +37,7 @@ struct Series {
 pub struct Metrics {
     registry: Registry,
     /// Each series by its labels and its name.
-    series: Arc<Mutex<BTreeMap<(Labels, String), Series>>>,
+    series: Arc<Mutex<BTreeMap<SeriesKey, Series>>>,
 }
 
 impl Metrics {
@@ -85,7 +88,7 @@ impl Metrics {
     pub fn labelled(&self, labels: &[(&'static str, &str)]) -> Labelled<'_> {
         Labelled {
             all: self,
-            labels: labels.iter().map(|(label, value)| (*label, (*value).into())).collect(),
+            labels: Arc::new(labels.iter().map(|(label, value)| (*label, (*value).into())).collect()),
         }
     }
 }
@@ -94,14 +97,14 @@ impl Metrics {
 #[derive(Clone)]
 pub struct Labelled<'a> {
     all: &'a Metrics,
-    labels: Labels,
+    labels: Arc<Labels>,
 }
 
 impl Labelled<'_> {
     /// Returns a copy with the further label `reason`.
     pub fn reason(&self, reason: &str) -> Self {
         let mut labelled = self.clone();
-        labelled.labels.insert("reason", reason.into());
+        Arc::make_mut(&mut labelled.labels).insert("reason", reason.into());
         labelled
     }
 
@@ -137,7 +140,7 @@ impl Labelled<'_> {
     /// Returns the options for a metric with these labels, in afterwrite's namespace.
     pub fn opts(&self, name: &str, help: &str) -> Opts {
         let mut opts = Opts::new(name, help).namespace(NAMESPACE);
-        for (label, value) in &self.labels {
+        for (label, value) in self.labels.iter() {
             opts = opts.const_label(*label, value);
         }
         opts

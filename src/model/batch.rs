@@ -1,6 +1,6 @@
 //! Reads batches in place. A batch is a device's timestamps and typed columns.
 //!
-//! A batch has the same bytes in memory and in the journal, so reading one allocates nothing.
+//! Reading a batch allocates nothing. The journal stores these bytes [packed](super::packed).
 //! Numbers are big-endian; `prefixed` is a `u32` length and that many bytes.
 //!
 //! ```text
@@ -88,7 +88,12 @@ impl<'a> Batch<'a> {
     }
 
     pub fn device(&self) -> &'a str {
-        name(Reader::new(self.shape).prefixed().unwrap_or_default())
+        name(self.device_bytes())
+    }
+
+    /// The device, for a caller that can do without checking that it is UTF-8.
+    pub fn device_bytes(&self) -> &'a [u8] {
+        Reader::new(self.shape).prefixed().unwrap_or_default()
     }
 
     pub fn rows(&self) -> usize {
@@ -135,7 +140,11 @@ impl<'a> Batch<'a> {
         chosen: &'b [u32],
     ) -> impl Iterator<Item = (Column<'a>, bool)> + Clone + use<'a, 'b> {
         let mut upcoming = chosen.iter().peekable();
-        self.columns().zip(0..).map(move |(column, index)| (column, upcoming.next_if_eq(&&index).is_some()))
+        let mut count = 0;
+        self.columns().map(move |column| {
+            count += 1;
+            (column, upcoming.next_if(|index| **index + 1 == count).is_some())
+        })
     }
 
     /// Iterates over the points, row by row.
@@ -255,6 +264,9 @@ impl<'a> Column<'a> {
     /// Counts the cells that are not null.
     #[inline]
     pub fn points(&self) -> usize {
+        if self.nulls.is_empty() {
+            return self.rows;
+        }
         // The shift drops the bits past the last row.
         let in_rows =
             |(at, byte): (usize, &u8)| (byte << (8 * at + 8).saturating_sub(self.rows)).count_ones();

@@ -93,13 +93,29 @@ impl Batches {
         changes: impl Iterator<Item = Change<'a>> + Clone,
     ) {
         let names = changes.clone().map(|change| change.measurement);
-        let mut writer = self.begin_as(CHANGES_TAG, layout, device, names, [time].into_iter());
+        let mut writer =
+            self.begin_as(CHANGES_TAG, layout, device, |out| put_names(out, names), [time].into_iter());
         put_prefixed(writer.out, shared);
         for Change { value, kind, details, .. } in changes {
             writer.out.push(kind as u8);
             put_prefixed(writer.out, details);
             writer.values([Some(&value)].into_iter());
         }
+    }
+
+    /// Appends one row whose `names` and `columns` are encoded already.
+    pub fn push_encoded_row(
+        &mut self,
+        layout: Layout<'_>,
+        device: &str,
+        names: &[u8],
+        time: i64,
+        columns: &[u8],
+    ) {
+        let put_names = |out: &mut Vec<u8>| out.extend_from_slice(names);
+        self.begin_as(BATCH_TAG, layout, device, put_names, [time].into_iter())
+            .out
+            .extend_from_slice(columns);
     }
 
     /// Starts a batch. The caller then writes one column for each name, with one cell for each time.
@@ -120,7 +136,7 @@ impl Batches {
         names: impl IntoIterator<Item = impl AsRef<str>>,
         times: impl ExactSizeIterator<Item = i64>,
     ) -> BatchWriter<'_> {
-        self.begin_as(BATCH_TAG, layout, device, names, times)
+        self.begin_as(BATCH_TAG, layout, device, |out| put_names(out, names), times)
     }
 
     fn begin_as(
@@ -128,7 +144,7 @@ impl Batches {
         tag: u8,
         layout: Layout<'_>,
         device: &str,
-        names: impl IntoIterator<Item = impl AsRef<str>>,
+        put_names: impl FnOnce(&mut Vec<u8>),
         times: impl ExactSizeIterator<Item = i64>,
     ) -> BatchWriter<'_> {
         let out = &mut self.bytes;
@@ -136,9 +152,7 @@ impl Batches {
         // The zeros leave room for the lengths of the batch and of its shape.
         out.extend([0, 0, 0, 0, tag | layout.code() << LAYOUT_SHIFT, 0, 0, 0, 0]);
         put_prefixed(out, device.as_bytes());
-        for name in names {
-            put_prefixed(out, name.as_ref().as_bytes());
-        }
+        put_names(out);
         close_prefix(out, start + 5);
         layout.write(out);
         let rows = times.len();
@@ -238,6 +252,13 @@ impl BatchWriter<'_> {
 impl Drop for BatchWriter<'_> {
     fn drop(&mut self) {
         close_prefix(self.out, self.start);
+    }
+}
+
+/// Appends measurement names as a batch has them.
+pub fn put_names(out: &mut Vec<u8>, names: impl IntoIterator<Item = impl AsRef<str>>) {
+    for name in names {
+        put_prefixed(out, name.as_ref().as_bytes());
     }
 }
 

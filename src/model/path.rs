@@ -31,10 +31,16 @@ pub enum PathError {
 
 /// Splits at the dots outside backquotes. The nodes keep their backquotes.
 pub fn split(path: &str) -> impl Iterator<Item = &str> {
-    let mut quoted = false;
-    path.split(move |c| {
-        quoted ^= c == '`';
-        c == '.' && !quoted
+    let mut rest = Some(path);
+    std::iter::from_fn(move || {
+        let text = rest.take()?;
+        let mut quoted = false;
+        let dot = text.bytes().position(|byte| {
+            quoted ^= byte == b'`';
+            byte == b'.' && !quoted
+        });
+        rest = dot.and_then(|dot| text.get(dot + 1..));
+        text.get(..dot.unwrap_or(text.len()))
     })
 }
 

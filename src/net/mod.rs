@@ -9,6 +9,7 @@ mod mqtt5;
 mod mqtt_connection;
 mod secret_url;
 mod subscription;
+mod tcp;
 mod tls;
 
 use std::error::Error;

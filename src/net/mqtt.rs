@@ -268,6 +268,7 @@ impl Dialer {
         let host = self.broker.host.trim_matches(['[', ']']);
         let socket = TcpStream::connect((host, self.broker.port)).await?;
         socket.set_nodelay(true)?;
+        let socket = super::tcp::PausableStream::Watched(socket);
         let Some(tls) = self.tls.clone().map(tokio_native_tls::TlsConnector::from) else {
             return Ok(Box::new(socket));
         };

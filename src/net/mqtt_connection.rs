@@ -7,8 +7,10 @@ use bytes::{Buf, BufMut, BytesMut};
 use rumqttc::{Connect, Packet};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio_native_tls::TlsStream;
 
 use super::mqtt5::{self, Translated};
+use super::tcp::PausableStream;
 use super::{BrokerTerms, MAX_PACKET_LEN, MAX_SMALL_LEN, MqttError, Reason, SAMPLE_LEN};
 
 /// The least that the read buffer grows by.
@@ -21,8 +23,21 @@ const LARGE_PACKET_BUDGET: usize = 24 << 20;
 static LARGE_PACKET_MEMORY: Semaphore = Semaphore::const_new(LARGE_PACKET_BUDGET);
 
 /// A TCP stream, with or without TLS.
-pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {
+    fn tcp(&mut self) -> &mut PausableStream;
+}
+
+impl Socket for PausableStream {
+    fn tcp(&mut self) -> &mut PausableStream {
+        self
+    }
+}
+
+impl Socket for TlsStream<PausableStream> {
+    fn tcp(&mut self) -> &mut PausableStream {
+        self.get_mut().get_mut().get_mut()
+    }
+}
 
 /// An open connection to a broker.
 pub struct Connection {
@@ -50,6 +65,11 @@ pub struct Received {
 impl Connection {
     pub(super) fn new(socket: Box<dyn Socket>, is_v5: bool) -> Self {
         Self { socket, buffer: BytesMut::new(), room: None, to_skip: 0, is_v5, terms: BrokerTerms::default() }
+    }
+
+    /// Lets packets arrive without waking the thread, until the next read.
+    pub fn pause(&mut self) {
+        self.socket.tcp().pause();
     }
 
     /// Sends the CONNECT and reads the CONNACK.

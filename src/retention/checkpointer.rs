@@ -19,6 +19,9 @@ const MAX_DELAY: Duration = Duration::from_secs(60);
 /// About how many bytes a route's progress takes in the store.
 const ROW_LEN: usize = 512;
 
+/// A route with its progress. Each round of retention reads all of these, so they are shared and not copied.
+pub type SharedProgress = Arc<(RouteName, RouteProgress)>;
+
 /// Tells whether a route has been given points between two moments. `None` while it has points queued.
 type RestMark = Option<(u64, usize)>;
 
@@ -32,7 +35,7 @@ pub struct Checkpointer {
     dispatcher: Arc<Mutex<Dispatcher>>,
     store: Arc<Store>,
     /// The running routes' progress as it was last saved. `None` until the first configuration is applied.
-    saved: Option<BTreeMap<RouteName, RouteProgress>>,
+    saved: Option<BTreeMap<RouteName, SharedProgress>>,
     /// Each of those routes' mark at that time.
     marks: BTreeMap<RouteName, RestMark>,
     budget: WriteBudget,
@@ -52,36 +55,51 @@ impl Checkpointer {
     }
 
     /// The progress that a restart would find. `None` until the routes are known.
-    pub fn saved(&self) -> Option<&BTreeMap<RouteName, RouteProgress>> {
-        self.saved.as_ref()
+    pub fn saved(&self) -> Option<impl Iterator<Item = SharedProgress>> {
+        Some(self.saved.as_ref()?.values().cloned())
     }
 
     /// The running routes' progress as of now.
-    pub fn current(&self) -> BTreeMap<RouteName, RouteProgress> {
-        self.marked().into_iter().map(|(name, _, progress)| (name, progress)).collect()
+    pub fn current(&self) -> Vec<SharedProgress> {
+        self.marked(|_, _| true).into_iter().map(|(name, _, progress)| Arc::new((name, progress))).collect()
     }
 
-    /// Returns each running route with its mark and its progress.
-    fn marked(&self) -> Vec<(RouteName, RestMark, RouteProgress)> {
+    /// Returns each running route that `is_wanted` by its name and its mark, with that mark and its progress.
+    fn marked(
+        &self,
+        is_wanted: impl Fn(&RouteName, &RestMark) -> bool,
+    ) -> Vec<(RouteName, RestMark, RouteProgress)> {
         let dispatcher = self.dispatcher.lock();
-        // The marks come first. A route that is at rest by its mark then has its last position.
-        let marks = Vec::from_iter(dispatcher.routes().iter().map(rest_mark));
-        let routes = dispatcher.progress().zip(marks);
-        routes.map(|((resumed, progress), mark)| (resumed.route.name.clone(), mark, progress)).collect()
+        let mut routes = Vec::new();
+        for (number, resumed) in dispatcher.routes().iter().enumerate() {
+            // The mark comes first. A route that is at rest by its mark then has its last position.
+            let (name, mark) = (&resumed.route.name, rest_mark(resumed));
+            if is_wanted(name, &mark) {
+                routes.push((name.clone(), mark, dispatcher.progress_of(number)));
+            }
+        }
+        routes
     }
 
     /// Saves the progress of the running routes that is worth the write.
     pub fn save_what_is_due(&mut self, journal: &Journal) -> anyhow::Result<()> {
         let is_allowed = self.budget.allows(journal.disk_writes()) || self.last_save.elapsed() > MAX_DELAY;
         let sealed_end = journal.sealed_end();
-        let mut due = self.marked();
-        let Some(saved) = &mut self.saved else { return Ok(()) };
+        let Some(saved) = &self.saved else { return Ok(()) };
+        let is_worth_a_write = |name: &RouteName, mark: &RestMark| {
+            let has_rested = mark.is_some() && self.marks.get(name) == Some(mark);
+            is_allowed && !has_rested
+        };
+        let mut due = self.marked(|name, mark| {
+            let is_behind =
+                |before: &SharedProgress| before.1.queues.iter().any(|queue| queue.frame < sealed_end);
+            is_worth_a_write(name, mark) || saved.get(name).is_none_or(is_behind)
+        });
         due.retain(|(name, mark, progress)| {
-            let Some(before) = saved.get(name) else { return true };
+            let Some((_, before)) = saved.get(name).map(Arc::as_ref) else { return true };
             let mut queues = before.queues.iter().zip(&progress.queues);
             let holds_a_segment = queues.any(|(before, now)| before.frame < sealed_end && before != now);
-            let has_rested = mark.is_some() && self.marks.get(name) == Some(mark);
-            holds_a_segment || (is_allowed && !has_rested && before != progress)
+            holds_a_segment || (is_worth_a_write(name, mark) && before != progress)
         });
         if due.is_empty() {
             return Ok(());
@@ -91,7 +109,7 @@ impl Checkpointer {
         self.last_save = Instant::now();
         for (name, mark, progress) in due {
             self.marks.insert(name.clone(), mark);
-            saved.insert(name, progress);
+            self.saved.get_or_insert_default().insert(name.clone(), Arc::new((name, progress)));
         }
         Ok(())
     }
@@ -104,10 +122,15 @@ impl Checkpointer {
     /// Saves the progress of the running routes that have moved, and of the `stopped` routes, in one
     /// transaction. A stopped route whose progress is `None` is removed.
     pub fn save_with(&mut self, stopped: &[(RouteName, Option<RouteProgress>)]) -> anyhow::Result<()> {
-        let current = self.marked();
+        let current = self.marked(|_, _| true);
         let mut changed = Vec::new();
         for (name, _, progress) in &current {
-            if self.saved.as_ref().and_then(|saved| saved.get(name)) != Some(progress) {
+            if self
+                .saved
+                .as_ref()
+                .and_then(|saved| saved.get(name))
+                .is_none_or(|before| before.1 != *progress)
+            {
                 changed.push((name, Some(progress)));
             }
         }
@@ -116,7 +139,9 @@ impl Checkpointer {
             self.store.save_progress(changed)?;
         }
         self.marks = current.iter().map(|(name, mark, _)| (name.clone(), *mark)).collect();
-        self.saved = Some(current.into_iter().map(|(name, _, progress)| (name, progress)).collect());
+        let shared =
+            current.into_iter().map(|(name, _, progress)| (name.clone(), Arc::new((name, progress))));
+        self.saved = Some(shared.collect());
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! Chooses how to make room in a full journal whose oldest segment is still needed.
 //!
-//! Delivered points go first: a segment that is mostly delivered is compacted. Only when there is no
-//! such segment are undelivered points dropped, and only for the consumers that hold the most. So a
-//! few points that wait for one sink outlast any amount of other traffic.
+//! First a segment is compacted if that makes it much smaller, because many of its points are delivered or
+//! its frames are small. Only when there is no such segment are undelivered points dropped, and only for
+//! the consumers that hold the most. So a few points that wait for one sink outlast any amount of other traffic.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,7 +14,7 @@ use crate::journal::{Journal, Segment};
 pub enum ReclaimAction {
     /// This segment must be read before anything can be chosen.
     Examine(Segment),
-    /// Enough of this segment is delivered that compacting it is worth the copy.
+    /// Compacting this segment frees enough to be worth the copy.
     Compact(Segment),
     /// No segment is worth compacting, so only dropping undelivered points would make room.
     Drop {
@@ -43,6 +43,8 @@ struct ConsumerUsage {
 struct SegmentUsage {
     /// The bytes that any consumer needs.
     total: u64,
+    /// The bytes that all of the segment would take once it is compacted, needed or not.
+    whole: u64,
     consumers: Vec<ConsumerUsage>,
 }
 
@@ -98,13 +100,16 @@ impl Reclaimer {
         let mut compaction = journal.begin_compaction(*segment)?;
         let usage =
             positions.scan(journal, segment, &mut |frame, batches| compaction.keep(frame, batches))?;
-        self.remember(segment, usage, positions);
-        journal.finish_compaction(compaction)
+        let compacted = journal.finish_compaction(compaction)?;
+        self.remember(&compacted, Usage { whole: usage.total, ..usage }, positions);
+        Ok(())
     }
 
     fn remember(&mut self, segment: &Segment, usage: Usage, positions: &ConsumerPositions) {
         let mut consumers = Vec::new();
-        for (index, (consumer, bytes)) in positions.consumers().zip(usage.by_consumer).enumerate() {
+        for (index, (consumer, bytes)) in
+            positions.consumers().zip(usage.by_consumer.iter().copied()).enumerate()
+        {
             if bytes == 0 {
                 continue;
             }
@@ -112,11 +117,13 @@ impl Reclaimer {
             let id = *self.ids.entry(consumer).or_insert(next_id);
             consumers.push(ConsumerUsage {
                 id,
-                bytes,
+                bytes: usage.fitted_to(segment, bytes),
                 queues: positions.queues_before(index, segment.end()),
             });
         }
-        self.examined.insert(segment.base, SegmentUsage { total: usage.total, consumers });
+        let total = usage.fitted_to(segment, usage.total);
+        let whole = usage.fitted_to(segment, usage.whole);
+        self.examined.insert(segment.base, SegmentUsage { total, whole, consumers });
     }
 
     /// Forgets the segments that are gone, or that all consumers have passed.
@@ -128,7 +135,13 @@ impl Reclaimer {
     }
 
     /// Chooses the next step. The oldest segment that must be examined or is worth compacting comes first.
-    pub fn choose(&self, sealed: &[Segment], positions: &ConsumerPositions) -> ReclaimAction {
+    /// A full disk has no room for the copy of a segment that only compression would make smaller.
+    pub fn choose(
+        &self,
+        sealed: &[Segment],
+        positions: &ConsumerPositions,
+        is_disk_full: bool,
+    ) -> ReclaimAction {
         let positions = self.by_id(positions);
         let mut held = vec![0; self.ids.len()];
         let mut first_needed = BTreeMap::new();
@@ -137,7 +150,8 @@ impl Reclaimer {
                 return ReclaimAction::Examine(*segment);
             };
             // Copying a fuller segment would cost more than it frees.
-            if needed.total <= segment.size / 4 * 3 {
+            let size = if is_disk_full { needed.whole } else { segment.size };
+            if needed.total <= size / 4 * 3 {
                 return ReclaimAction::Compact(*segment);
             }
             for consumer in needed.consumers {
@@ -170,8 +184,7 @@ impl Reclaimer {
         }
     }
 
-    /// Returns how many bytes of the segments are known to be delivered, and the segments that are yet to be
-    /// read.
+    /// Returns how many bytes compacting the segments is known to free, and the segments that are yet to be read.
     pub fn count_delivered(&self, needed: &[Segment], positions: &ConsumerPositions) -> (u64, Vec<Segment>) {
         let positions = self.by_id(positions);
         let mut delivered = 0;
@@ -216,6 +229,6 @@ impl Reclaimer {
             consumers.push(*consumer);
         }
         let total = examined.total.min(consumers.iter().map(|consumer| consumer.bytes).sum());
-        Some(SegmentUsage { total, consumers })
+        Some(SegmentUsage { total, whole: examined.whole, consumers })
     }
 }

@@ -114,11 +114,11 @@ impl Trimmer {
     fn saved_positions(&mut self) -> anyhow::Result<ConsumerPositions> {
         let cursors = self.cursors.all().into_iter().map(|cursor| (cursor.clone(), cursor.saved())).collect();
         let routes = match self.checkpointer.save_what_is_due(&self.journal) {
-            Ok(()) => self.checkpointer.saved().cloned().unwrap_or_default(),
+            Ok(()) => self.checkpointer.saved().into_iter().flatten().collect(),
             Err(_) if self.journal.is_disk_full() => self.checkpointer.current(),
             Err(cause) => return Err(cause),
         };
-        Ok(ConsumerPositions { routes: routes.into_iter().collect(), cursors })
+        Ok(ConsumerPositions { routes, cursors })
     }
 
     /// Whether the journal has reached its size, or the disk is full.
@@ -210,7 +210,7 @@ impl Trimmer {
     /// Takes one step towards room in a full journal, as the reclaimer chooses and `when_full` allows.
     fn make_room(&mut self, sealed: &[Segment], positions: &ConsumerPositions) -> anyhow::Result<Round> {
         let may_drop = self.settings.when_full == WhenFull::DropOldest;
-        match self.reclaimer.choose(sealed, positions) {
+        match self.reclaimer.choose(sealed, positions, self.journal.is_disk_full()) {
             ReclaimAction::Examine(segment) => {
                 self.reclaimer
                     .examine(&self.journal, &segment, positions)

@@ -3,13 +3,14 @@
 use std::io;
 use std::sync::Arc;
 
+use super::checkpointer::SharedProgress;
 use crate::delivery::matcher::Matcher;
 use crate::delivery::route::{device_hash, queue_of};
 use crate::engine::Cursor;
-use crate::journal::{Frame, FrameKind, Journal, Segment, record_overhead};
+use crate::journal::{Frame, FrameKind, Journal, RECORD_OVERHEAD, Segment, compacted_len};
 use crate::matching::{Match, ShapeCache};
 use crate::model::Batch;
-use crate::store::{Position, RouteName, RouteProgress};
+use crate::store::{Position, RouteName};
 
 /// A reader that has a position of its own in the journal.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,8 +20,10 @@ pub enum Consumer {
     Stages(String),
 }
 
-/// The size of the needed part of one segment, in the bytes that it would take once it is compacted.
+/// An estimate of the bytes that the needed part of one segment would take once it is compacted.
 pub struct Usage {
+    /// The same estimate for all of the segment, needed or not.
+    pub whole: u64,
     /// The bytes that any consumer needs.
     pub total: u64,
     /// The bytes that each consumer needs, in the order of [`ConsumerPositions::consumers`].
@@ -28,12 +31,23 @@ pub struct Usage {
     pub by_consumer: Vec<u64>,
 }
 
+impl Usage {
+    /// Corrects an estimate by the size of the segment's file. That is the true size of a compacted segment's
+    /// batches, and an upper bound for any other's.
+    pub fn fitted_to(&self, segment: &Segment, bytes: u64) -> u64 {
+        if !segment.is_compacted && self.whole <= segment.size {
+            return bytes;
+        }
+        (u128::from(bytes) * u128::from(segment.size)).div_ceil(self.whole.max(1).into()) as u64
+    }
+}
+
 /// A callback that gets each needed frame, with the needed batches and their offsets in the frame.
 pub type Keep<'a> = &'a mut dyn FnMut(&Frame, &[(u32, Batch<'_>)]) -> io::Result<()>;
 
 /// The positions of all consumers as of one moment.
 pub struct ConsumerPositions {
-    pub routes: Vec<(RouteName, RouteProgress)>,
+    pub routes: Vec<SharedProgress>,
     /// The stages' cursors, each with the offset of its last checkpoint.
     pub cursors: Vec<(Arc<Cursor>, u64)>,
 }
@@ -41,20 +55,24 @@ pub struct ConsumerPositions {
 impl ConsumerPositions {
     /// Lists the routes and then the cursors. A consumer's index is its place in this order.
     pub fn consumers(&self) -> impl Iterator<Item = Consumer> {
-        let routes = self.routes.iter().map(|(name, _)| Consumer::Route(name.clone()));
+        let routes = self.routes.iter().map(Arc::as_ref).map(|(name, _)| Consumer::Route(name.clone()));
         routes.chain(self.cursors.iter().map(|(cursor, _)| Consumer::Stages(cursor.first_stage().into())))
     }
 
     /// The offset of the oldest frame that any consumer needs.
     pub fn first_offset(&self) -> Option<u64> {
-        let of_routes =
-            self.routes.iter().flat_map(|(_, progress)| &progress.queues).map(|position| position.frame);
+        let of_routes = self
+            .routes
+            .iter()
+            .map(Arc::as_ref)
+            .flat_map(|(_, progress)| &progress.queues)
+            .map(|position| position.frame);
         of_routes.chain(self.cursors.iter().map(|(_, saved)| *saved)).min()
     }
 
     /// How many of a consumer's queues have yet to pass `offset`. A cursor counts as one queue.
     pub fn queues_before(&self, consumer: usize, offset: u64) -> usize {
-        match self.routes.get(consumer) {
+        match self.routes.get(consumer).map(Arc::as_ref) {
             Some((_, progress)) => progress.queues.iter().filter(|position| position.frame < offset).count(),
             None => self
                 .cursors
@@ -67,9 +85,11 @@ impl ConsumerPositions {
     pub fn scan(&self, journal: &Journal, segment: &Segment, keep: Keep<'_>) -> io::Result<Usage> {
         let mut scan = UsageScan {
             positions: self,
-            matcher: Matcher::new(self.routes.iter().map(|(name, progress)| (name, progress))),
+            matcher: Matcher::new(
+                self.routes.iter().map(Arc::as_ref).map(|(name, progress)| (name, progress)),
+            ),
             caches: self.cursors.iter().map(|_| ShapeCache::default()).collect(),
-            usage: Usage { total: 0, by_consumer: vec![0; self.routes.len() + self.cursors.len()] },
+            usage: Usage { whole: 0, total: 0, by_consumer: vec![0; self.routes.len() + self.cursors.len()] },
         };
         for frame in journal.reader().frames(segment.base..segment.end()) {
             scan.read(&*frame?, keep)?;
@@ -104,17 +124,19 @@ impl UsageScan<'_> {
             uses.extend(cursors_behind.iter().map(|(index, _)| (routes.len() + index, 0)));
         }
         let mut is_needed = !uses.is_empty();
-        self.charge(&mut uses, frame);
+        self.charge(&mut uses);
+        self.usage.whole += RECORD_OVERHEAD;
         let addressed_routes = self.matcher.addressed_routes(frame);
         let mut kept = Vec::new();
         for (offset, batch) in frame.batches_from(0) {
-            let len = batch.encoded_len() as u64;
+            let len = compacted_len(&batch);
+            self.usage.whole += len;
             if let Some(addressed_routes) = &addressed_routes {
                 let matches = self.matcher.matches(&batch);
-                let device_hash = device_hash(batch.device());
+                let device_hash = device_hash(&batch);
                 let batch_end = Position { frame: frame.offset, batch: offset, cell: u32::MAX };
                 for (route, _) in self.matcher.matching_routes(&matches, frame, addressed_routes) {
-                    let Some((_, progress)) = routes.get(route) else { continue };
+                    let Some((_, progress)) = routes.get(route).map(Arc::as_ref) else { continue };
                     let position = progress.queues.get(queue_of(device_hash, progress.queues.len()));
                     if position.is_some_and(|position| *position <= batch_end) {
                         uses.push((route, len));
@@ -130,22 +152,22 @@ impl UsageScan<'_> {
                 is_needed = true;
                 kept.push((offset, batch));
                 self.usage.total += len;
-                self.charge(&mut uses, frame);
+                self.charge(&mut uses);
             }
         }
         if !is_needed {
             return Ok(());
         }
-        self.usage.total += record_overhead(frame, kept.len());
+        self.usage.total += RECORD_OVERHEAD;
         keep(frame, &kept)
     }
 
     /// Adds the `uses` to their consumers' usage, and empties the list.
     /// Each use is charged as if it alone kept the frame.
-    fn charge(&mut self, uses: &mut Vec<(usize, u64)>, frame: &Frame) {
+    fn charge(&mut self, uses: &mut Vec<(usize, u64)>) {
         for (consumer, len) in uses.drain(..) {
             if let Some(bytes) = self.usage.by_consumer.get_mut(consumer) {
-                *bytes += len + record_overhead(frame, 1);
+                *bytes += len + RECORD_OVERHEAD;
             }
         }
     }

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use bytes::BytesMut;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -58,7 +57,7 @@ impl Message {
     /// Makes a message for a sink with this encoder. Returns `None` if the letter is damaged.
     pub fn from_dead_letter(letter: &[u8], encoder: Encoder) -> Option<Self> {
         let objects: Vec<&RawValue> = serde_json::from_slice(letter).ok()?;
-        let mut bytes = Vec::new();
+        let mut bytes = vec![b'['];
         let mut lens = Vec::new();
         let mut series = Vec::new();
         for object in objects {
@@ -74,7 +73,9 @@ impl Message {
                 series.push(series_of(object)?);
             }
         }
-        let mut message = Self::new(encoder, BytesMut::new(), &bytes, lens, series);
+        bytes.pop_if(|last| *last == b',');
+        bytes.push(b']');
+        let mut message = Self::new(encoder, bytes.into(), lens, series);
         // A receiver that has seen the letter's first send must not take this one for a repeat.
         message.origin = fastrand::u64(..);
         Some(message)

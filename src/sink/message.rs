@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::dead_letter::put_layout;
@@ -51,21 +51,8 @@ pub struct Object<'a> {
 }
 
 impl Message {
-    /// Makes a message of one or more encoded `points`, each followed by a comma that `lens` counts. The
-    /// message uses the memory of `buffer`.
-    pub fn new(
-        encoder: Encoder,
-        mut buffer: BytesMut,
-        points: &[u8],
-        lens: Vec<u32>,
-        series: Vec<SeriesRun>,
-    ) -> Self {
-        let unseparated = points.strip_suffix(b",").unwrap_or(points);
-        buffer.clear();
-        buffer.reserve(unseparated.len() + 2);
-        for part in [b"[", unseparated, b"]"] {
-            buffer.extend_from_slice(part);
-        }
+    /// Makes a message of the encoded points in `array`. `lens` counts each with the comma or bracket after it.
+    pub fn new(encoder: Encoder, array: Bytes, lens: Vec<u32>, series: Vec<SeriesRun>) -> Self {
         Self {
             encoder,
             max_len: usize::MAX,
@@ -73,7 +60,7 @@ impl Message {
             leases: Vec::new(),
             origin: 0,
             notes: Mutex::default(),
-            bytes: buffer.freeze(),
+            bytes: array,
             lens,
             series,
         }
@@ -82,11 +69,6 @@ impl Message {
     /// The number of points.
     pub fn points(&self) -> usize {
         self.lens.len()
-    }
-
-    /// Returns the message's memory, which a queue can use again once the message is dropped.
-    pub fn memory(&self) -> Bytes {
-        self.bytes.clone()
     }
 
     /// Iterates over each point's bytes, without the comma.

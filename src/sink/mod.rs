@@ -21,6 +21,7 @@ mod rate_limit;
 mod set;
 mod settings;
 pub mod shape;
+mod threads;
 mod typed_point;
 
 pub use contract::{Failure, Sink};
@@ -30,6 +31,7 @@ pub use notes::{PartId, SendNotes};
 pub use rate_limit::{Rate, RateLimiter, Turn};
 pub use set::{PoolSizes, SinkContext, Sinks};
 pub use settings::{MessageFormat, SinkConfig, SinkSettings, SinkType};
+pub use threads::SenderThreads;
 
 use typed_point::TypedPoint;
 

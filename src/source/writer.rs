@@ -1,6 +1,6 @@
 //! Gathers what a source reads into journal frames, less the columns that nothing needs.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use tokio::sync::watch;
@@ -14,6 +14,8 @@ use crate::model::{Batch, Batches, Kind, Kinds, PartitionId, Precision};
 
 /// The size in bytes at which a frame counts as full.
 const FRAME_LEN: usize = 256 << 10;
+/// The least `linger` at which a source gathers points for one sync, and the `linger` that lets it gather longest.
+const GATHERING_LINGERS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
 
 /// The input that the triggers need from a source at present.
 #[derive(Debug, Default)]
@@ -24,6 +26,16 @@ pub struct Demand {
     pub frame_kind: FrameKind,
     /// The kinds of change that the source's `store` cannot take.
     pub unstored: Vec<Kind>,
+    /// The shortest `linger` among the source's triggers.
+    pub linger: Duration,
+}
+
+impl Demand {
+    /// Returns how long the source may gather points for one sync, which is a quarter of the triggers' `linger`.
+    pub fn gather_time(&self) -> Duration {
+        let (least, most) = GATHERING_LINGERS;
+        if self.linger < least { Duration::ZERO } else { self.linger.min(most) / 4 }
+    }
 }
 
 /// Collects one source's points and checkpoints, and appends them to the journal as frames.
@@ -109,6 +121,10 @@ impl SourceWriter {
         self.demand.borrow().frame_kind == FrameKind::BeforeInput
     }
 
+    pub fn gather_time(&self) -> Duration {
+        self.demand.borrow().gather_time()
+    }
+
     pub fn wants_deletes(&self) -> bool {
         self.demand.borrow().paths.iter().any(|(_, kinds)| kinds.has(Kind::Delete))
     }
@@ -180,7 +196,9 @@ impl SourceWriter {
         }
         metrics.points_in.inc_by(points);
         metrics.journalled.inc_by(kept);
-        metrics.unmatched.inc_by(points - kept);
+        if points > kept {
+            metrics.unmatched.inc_by(points - kept);
+        }
         if kept == 0 && !has_needed_delete {
             return 0;
         }
@@ -203,6 +221,10 @@ impl SourceWriter {
 
     /// Applies the latest demand. A source that has been replaced gets no further ones, and keeps the last.
     fn follow_demand(&mut self) {
+        // This check takes no lock.
+        if self.demand.has_changed().is_ok_and(|has_changed| !has_changed) {
+            return;
+        }
         let demand = self.demand.borrow_and_update();
         if demand.has_changed() {
             self.needed = Selection::of_kinds(demand.paths.iter().map(|(path, kinds)| (path, *kinds)));

@@ -33,6 +33,7 @@ impl Topology {
         let diff = Diff::between(&self.running_parts(), &config, &stages, intent);
 
         // 1. Prepare. Sources journal the paths that are now needed, before any trigger asks for them.
+        self.sources.end_gathering();
         self.set_limits(&config);
         self.update_sinks(&config, sinks, &diff)?;
         let sources_ended = self.sources.change(&config, &diff.sources_to_stop, sources, intent);

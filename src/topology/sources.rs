@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use tokio::sync::{Mutex, oneshot, watch};
@@ -169,6 +170,21 @@ impl Sources {
         }
     }
 
+    /// Has the sources stop gathering, and waits until they have journalled what they had gathered. So points that
+    /// came before a change are not treated as later ones. [`Self::change`] lets them gather again.
+    pub fn end_gathering(&self) {
+        let mut longest = Duration::ZERO;
+        for source in self.configured.values() {
+            source.demand.send_if_modified(|demand| {
+                longest = longest.max(demand.gather_time());
+                demand.linger = Duration::ZERO;
+                false
+            });
+        }
+        // A quarter more leaves time for the read that ends the gathering.
+        std::thread::sleep(longest + longest / 4);
+    }
+
     /// Tells each source which series the configuration needs of it.
     fn update_demands(&self, config: &Config) {
         for (name, source) in &self.configured {
@@ -176,8 +192,11 @@ impl Sources {
             let store = source.settings.store().and_then(|store| config.sinks.get(store));
             let mut unstored = vec![Kind::Part, Kind::Delete];
             unstored.retain(|kind| store.is_some_and(|sink| !sink.takes(*kind)));
+            let triggers = config.triggers.values().filter(|trigger| trigger.selector.sees(name));
+            let linger = triggers.map(|trigger| trigger.queues.linger).min().unwrap_or_default();
             source.demand.send_if_modified(|demand| {
                 let is_modified = demand.paths != paths || demand.unstored != unstored;
+                demand.linger = linger;
                 demand.paths = paths;
                 demand.unstored = unstored;
                 is_modified

@@ -1,5 +1,6 @@
 //! The output of a decoder, and the context that a decoder gets from its caller.
 
+use super::row::RowMemory;
 use crate::model::{Batch, Batches, PointWriter, Precision};
 
 /// A decoder offers its output to the [`Context`] whenever it has this many bytes.
@@ -45,6 +46,7 @@ impl Context for WholeMessage {
 #[derive(Debug, Default)]
 pub struct Decoded {
     pub(super) writer: PointWriter,
+    pub(super) rows: RowMemory,
     /// The byte offset in the batches at which each unit begins. `None` stands for the source's unit.
     units: Vec<(usize, Option<Precision>)>,
 }

@@ -3,6 +3,7 @@
 mod decoded;
 mod lists;
 mod own;
+mod row;
 mod single;
 #[cfg(test)]
 mod tests;
@@ -88,10 +89,11 @@ pub fn decode(payload: &[u8], out: &mut Decoded) -> Result<(), String> {
 pub fn decode_with(payload: &[u8], out: &mut Decoded, context: &mut dyn Context) -> Result<(), String> {
     let json = without_bom(payload).trim_ascii();
     out.clear();
-    match own::decode(json, out) {
-        Some(()) => Ok(()),
-        None => decode_any(str::from_utf8(json).map_err(unreadable)?, out, context),
+    if own::decode(json, out).is_some() {
+        return Ok(());
     }
+    let json = str::from_utf8(json).map_err(unreadable)?;
+    row::decode(json, out).map_or_else(|| decode_any(json, out, context), Ok)
 }
 
 /// The general decoder, which reads every form and words the errors.

@@ -107,7 +107,7 @@ impl Rig {
         let room = RoomSignal { queues: have_room, notifier: Notifier::default() };
         let script = Mutex::new(script.into_iter().collect());
         let mut rig = Self {
-            routes: Routes::new(room, &storage, &metrics),
+            routes: Routes::new(room, crate::sink::SenderThreads::current(), &storage, &metrics),
             dispatcher: Dispatcher::new(storage.journal.clone(), room_signals),
             sink: Arc::new(ScriptedSink {
                 start: Instant::now(),

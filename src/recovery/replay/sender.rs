@@ -58,7 +58,7 @@ impl ReplaySender {
         cell: u32,
     ) -> Option<u32> {
         let RunningRoute { route, queues, .. } = &self.running;
-        let queue = queues.get(queue_of(device_hash(batch.device()), queues.len()))?;
+        let queue = queues.get(queue_of(device_hash(batch), queues.len()))?;
         self.template.style = route.settings.style_for(&FrameKind::Input, precision);
         let offer = Offer {
             batch,

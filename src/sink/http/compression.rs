@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// A longer body is compressed beside the network's thread, where it would delay other sinks.
+/// A longer body is compressed on a thread of its own, since on the sender's it would delay other sinks.
 const MAX_INLINE_LEN: usize = 32 << 10;
 
 /// The values of the key `compression`.

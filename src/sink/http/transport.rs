@@ -1,15 +1,18 @@
 //! Carries requests. reqwest does TLS and proxies; where neither is needed, hyper alone costs less.
 
 use std::error::Error;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::{Request, Response};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use native_tls::TlsConnector;
 use reqwest::{Body, redirect};
 
 use crate::net::{TlsSettings, root_cause};
 use crate::setting::{Invalid, Period};
+use crate::sink::threads::{MAX_SENDER_THREADS, sender_thread_number};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The time between TCP keep-alive probes. It equals reqwest's, so that a peer which has vanished shows
@@ -24,16 +27,42 @@ pub struct ClientKey {
     pub has_proxy: bool,
 }
 
-/// An HTTP client with its idle connections: hyper's, or reqwest's for TLS and proxies.
+/// An HTTP client for each of the senders' threads, since a connection is served by the thread that has opened it.
 #[derive(Clone)]
-pub enum Transport {
+pub struct Transport(Arc<[ThreadClient]>);
+
+impl Transport {
+    pub fn new(key: &ClientKey, max_idle: usize) -> Result<Self, Invalid> {
+        let is_plain = key.tls.is_none() && !key.has_proxy;
+        let tls = if is_plain { None } else { Some(key.tls.clone().unwrap_or_default().connector()?) };
+        (0..MAX_SENDER_THREADS)
+            .map(|_| ThreadClient::new(key, tls.clone(), max_idle))
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+
+    /// Sends a request. The error does not have the URL, which may hold a secret.
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Box<dyn Error + Send + Sync>> {
+        match self.0.get(sender_thread_number()).ok_or("this thread has no HTTP client")? {
+            ThreadClient::Plain(client) => Ok(client.request(request).await?.map(Body::wrap)),
+            ThreadClient::General(client) => {
+                let reply = async { client.execute(request.try_into()?).await };
+                Ok(reply.await.map_err(reqwest::Error::without_url)?.into())
+            }
+        }
+    }
+}
+
+/// An HTTP client with its idle connections: hyper's, or reqwest's for TLS and proxies.
+enum ThreadClient {
     Plain(Box<legacy::Client<HttpConnector, Body>>),
     General(reqwest::Client),
 }
 
-impl Transport {
-    pub fn new(key: &ClientKey, max_idle: usize) -> Result<Self, Invalid> {
-        if key.tls.is_none() && !key.has_proxy {
+impl ThreadClient {
+    /// Makes reqwest's client if there is a `tls` connector, and otherwise hyper's.
+    fn new(key: &ClientKey, tls: Option<TlsConnector>, max_idle: usize) -> Result<Self, Invalid> {
+        let Some(tls) = tls else {
             let mut connector = HttpConnector::new();
             connector.set_connect_timeout(Some(key.connect_timeout.0));
             connector.set_keepalive(Some(KEEP_ALIVE));
@@ -47,26 +76,15 @@ impl Transport {
                 .pool_idle_timeout(IDLE_TIMEOUT)
                 .pool_max_idle_per_host(max_idle);
             return Ok(Self::Plain(builder.build(connector).into()));
-        }
+        };
         let builder = reqwest::Client::builder()
             // A followed redirect turns the POST into a GET, which can succeed without the points.
             .redirect(redirect::Policy::none())
             .connect_timeout(key.connect_timeout.0)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(max_idle)
-            .tls_backend_preconfigured(key.tls.clone().unwrap_or_default().connector()?);
+            .tls_backend_preconfigured(tls);
         let builder = if key.has_proxy { builder } else { builder.no_proxy() };
         builder.build().map(Self::General).map_err(|cause| Invalid::new("", root_cause(&cause)))
-    }
-
-    /// Sends a request. The error does not have the URL, which may hold a secret.
-    pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Box<dyn Error + Send + Sync>> {
-        match self {
-            Self::Plain(client) => Ok(client.request(request).await?.map(Body::wrap)),
-            Self::General(client) => {
-                let reply = async { client.execute(request.try_into()?).await };
-                Ok(reply.await.map_err(reqwest::Error::without_url)?.into())
-            }
-        }
     }
 }

@@ -9,7 +9,6 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-use bytes::BytesMut;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -82,7 +81,7 @@ impl Shape {
 
     /// Returns the payload that carries just this object of the fixed template, with secrets masked.
     pub fn shown_alone(&self, object: &str) -> String {
-        let message = Message::new(Encoder::default(), BytesMut::new(), b"", Vec::new(), Vec::new());
+        let message = Message::new(Encoder::default(), "[]".into(), Vec::new(), Vec::new());
         let masked = |template: &JsonTemplate| template.masked(&self.secrets);
         let envelope = self.envelope.as_ref().map(|parts| parts.each_ref().map(masked));
         let shape = Self { body: self.body.as_ref().map(masked), envelope, ..Self::default() };

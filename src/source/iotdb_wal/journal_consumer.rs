@@ -1,7 +1,7 @@
 //! Writes a tailer's points to the journal, and resumes the tailer from the journal's checkpoints.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use tracing::{Span, info, warn};
@@ -148,6 +148,10 @@ impl WalConsumer for JournalConsumer {
 
     fn is_full(&self) -> bool {
         self.writer.is_full()
+    }
+
+    fn gather_time(&self) -> Duration {
+        self.writer.gather_time()
     }
 
     fn set_checkpoint(&mut self, node: &str, position: &WalPosition) {

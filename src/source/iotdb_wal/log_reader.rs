@@ -158,32 +158,35 @@ impl<R: Read + Seek> FilePass<'_, R> {
     fn run(&mut self, database_of: &mut DatabaseOf<'_>) -> io::Result<ReadOutcome> {
         let turn_end = self.reader.position + TURN_LEN;
         let mut batches = Batches::default();
+        let mut known = entry::KnownLists::default();
         loop {
             let bytes = self.stream.from(self.reader.position);
             if self.wants_pause || (bytes.is_empty() && self.reader.position >= turn_end) {
                 return Ok(ReadOutcome::Paused);
             }
             batches.clear();
-            let outcome = match entry::decode(bytes, self.stream.framing, database_of, &mut batches) {
-                Ok(entry) => {
-                    self.reader.position += entry.len as u64;
-                    self.reader.in_damage = false;
-                    let bytes = bytes.get(..entry.len).unwrap_or_default();
-                    let position = self.reader.position;
-                    let flow = (self.on_item)(LogItem::Entry { entry, bytes, batches: &batches, position });
-                    // A turn that meets no segment boundary ends between two entries.
-                    let is_overdue = position >= turn_end + 7 * TURN_LEN;
-                    if flow.is_break() || is_overdue { Some(ReadOutcome::Paused) } else { None }
-                }
-                Err(_) if self.stream.framing == Framing::V1 && bytes.starts_with(&[END_MARKER]) => {
-                    self.at_v1_marker()?
-                }
-                Err(EntryError::Short) if bytes.len() <= MAX_ENTRY_LEN => self.read_more()?,
-                Err(EntryError::Short) => {
-                    self.skip_entry(format!("an entry is longer than {MAX_ENTRY_LEN} bytes"))?
-                }
-                Err(EntryError::Invalid(cause)) => self.skip_entry(cause)?,
-            };
+            let outcome =
+                match entry::decode(bytes, self.stream.framing, database_of, &mut known, &mut batches) {
+                    Ok(entry) => {
+                        self.reader.position += entry.len as u64;
+                        self.reader.in_damage = false;
+                        let bytes = bytes.get(..entry.len).unwrap_or_default();
+                        let position = self.reader.position;
+                        let flow =
+                            (self.on_item)(LogItem::Entry { entry, bytes, batches: &batches, position });
+                        // A turn that meets no segment boundary ends between two entries.
+                        let is_overdue = position >= turn_end + 7 * TURN_LEN;
+                        if flow.is_break() || is_overdue { Some(ReadOutcome::Paused) } else { None }
+                    }
+                    Err(_) if self.stream.framing == Framing::V1 && bytes.starts_with(&[END_MARKER]) => {
+                        self.at_v1_marker()?
+                    }
+                    Err(EntryError::Short) if bytes.len() <= MAX_ENTRY_LEN => self.read_more()?,
+                    Err(EntryError::Short) => {
+                        self.skip_entry(format!("an entry is longer than {MAX_ENTRY_LEN} bytes"))?
+                    }
+                    Err(EntryError::Invalid(cause)) => self.skip_entry(cause)?,
+                };
             if let Some(outcome) = outcome {
                 return Ok(outcome);
             }

@@ -46,6 +46,11 @@ pub trait WalConsumer {
     /// Whether enough was taken for a commit.
     fn is_full(&self) -> bool;
 
+    /// How long the tailer may let steady writes gather for one commit.
+    fn gather_time(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Notes where a node would resume, once what was taken so far is committed.
     fn set_checkpoint(&mut self, _node: &str, _position: &WalPosition) {}
 
@@ -225,7 +230,8 @@ impl WalTailer {
                 continue;
             }
             if has_moved {
-                std::thread::sleep(MIN_ROUND.saturating_sub(round_start.elapsed()));
+                let round = MIN_ROUND.max(handler.consumer.gather_time());
+                std::thread::sleep(round.saturating_sub(round_start.elapsed()));
             }
             self.watched.data_ready.wait(IDLE_WAIT);
         }

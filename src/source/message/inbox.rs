@@ -167,6 +167,11 @@ impl<Ack> Inbox<Ack> {
             || self.open.waited >= MAX_GROUP_WAIT
     }
 
+    /// Returns how many messages the open group has.
+    pub fn open_messages(&self) -> usize {
+        self.open.messages
+    }
+
     /// Returns the acknowledgements of the open group, for the source to add to.
     pub fn acks(&mut self) -> &mut Vec<Ack> {
         &mut self.open_acks

@@ -4,6 +4,7 @@
 //! compares topic filters with a stream.
 
 mod filter;
+mod gathering;
 mod kuiper;
 mod pace;
 mod settings;

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-const PAUSE: Duration = Duration::from_millis(3);
+const SHORT_PAUSE: Duration = Duration::from_millis(3);
+/// The pause where the triggers' `linger` leaves time for it. It is shorter than what counts as the broker's silence.
+const LONG_PAUSE: Duration = Duration::from_millis(10);
 /// The smallest window at which reads pause. A broker that allows fewer unacknowledged messages would spend
 /// the pause waiting for us.
 const MIN_WINDOW: usize = 100;
@@ -12,7 +14,7 @@ const MIN_WINDOW: usize = 100;
 /// Decides whether to pause before the next read.
 #[derive(Default)]
 pub struct ReadPace {
-    /// The most messages that one read has found, and so a window that the broker is known to allow.
+    /// The most messages that one group has had, and so a window that the broker is known to allow.
     window: usize,
     /// When the pause ends, if there is one.
     next_read: Option<Instant>,
@@ -20,10 +22,12 @@ pub struct ReadPace {
 
 impl ReadPace {
     /// Records a read that took all available messages or else filled its group, and plans the next pause.
-    pub fn took(&mut self, messages: usize, is_full: bool) {
-        self.window = self.window.max(messages);
+    /// `in_group` counts these messages and those that the group had before. Returns whether there is a pause.
+    pub fn took(&mut self, messages: usize, in_group: usize, is_full: bool, gather_time: Duration) -> bool {
+        self.window = self.window.max(in_group);
         let has_room = !is_full && self.window >= MIN_WINDOW && (1..self.window / 2).contains(&messages);
-        self.next_read = has_room.then(|| Instant::now() + PAUSE);
+        self.next_read = has_room.then(|| Instant::now() + gather_time.clamp(SHORT_PAUSE, LONG_PAUSE));
+        has_room
     }
 
     /// Waits until the pause is over.
@@ -43,10 +47,7 @@ mod tests {
         let mut pace = ReadPace::default();
         let reads =
             [(20, false), (1, false), (400, false), (30, false), (300, false), (30, true), (0, false)];
-        let pauses = reads.map(|(messages, is_full)| {
-            pace.took(messages, is_full);
-            pace.next_read.is_some()
-        });
+        let pauses = reads.map(|(messages, is_full)| pace.took(messages, messages, is_full, Duration::ZERO));
         assert_eq!(pauses, [false, false, false, true, false, false, false]);
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use rumqttc::{
     Packet, PubAck, PubComp, PubRec, Publish, QoS, SubAck, Subscribe, SubscribeFilter, SubscribeReasonCode,
     Unsubscribe,
@@ -16,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::Settings;
+use super::gathering::Gathering;
 use super::pace::ReadPace;
 use crate::codec::stream::Message;
 use crate::codec::stream::sparkplug::Command;
@@ -52,6 +54,7 @@ pub struct Subscriber {
     dialers: VecDeque<Dialer>,
     connected_to: Connected,
     inbox: Inbox<Packet>,
+    gathering: Gathering,
     /// The session that the settings ask for.
     wanted: Session,
     /// The session that the broker holds, as of the last SUBACK.
@@ -79,6 +82,7 @@ impl Subscriber {
             wanted: Session { client_id, filters: settings.topics.clone(), is_v5: false },
             saved_session: saved.and_then(|(_, checkpoint)| serde_json::from_slice(checkpoint).ok()),
             inbox: Inbox::new(settings.message_decoder(), MAX_STEP_BACK, context),
+            gathering: Gathering::default(),
             settings: settings.clone(),
             refused: false,
             awaits_suback: false,
@@ -94,6 +98,8 @@ impl Subscriber {
         for attempts in 1.. {
             let began = Instant::now();
             let outcome = self.run_connection(&stop).await;
+            // The broker does not send the open group's messages of QoS 0 again.
+            let outcome = outcome.and(self.close_group().await);
             // A packet id means nothing on another connection.
             self.inbox.retain_acks(|_| false);
             self.open_pings.clear();
@@ -176,6 +182,7 @@ impl Subscriber {
         self.awaits_suback = true;
         loop {
             let has_room = self.inbox.has_room();
+            let silent_at = self.gathering.silent_at();
             tokio::select! {
                 biased;
                 () = stop.cancelled() => return self.disconnect(connection).await,
@@ -192,9 +199,20 @@ impl Subscriber {
                 () = watermark.asked(), if self.open_pings.is_empty() => self.ping(&mut connection).await?,
                 packet = async { pace.wait().await; connection.read_within(max_len).await }, if has_room => {
                     silent_pings = 0;
+                    let before = self.inbox.acks().len();
                     let taken = self.take_available(packet?, &mut connection, max_len).await;
-                    pace.took(self.inbox.acks().len(), self.inbox.is_group_full());
-                    self.inbox.close_group().await?;
+                    let in_group = self.inbox.acks().len();
+                    let gather_time = self.inbox.writer.gather_time();
+                    if pace.took(in_group - before, in_group, self.inbox.is_group_full(), gather_time) {
+                        connection.pause();
+                    }
+                    if self.inbox.open_messages() > 0 {
+                        last_received = Instant::now();
+                    }
+                    // A watermark may advance only once all that came before it is submitted.
+                    if !matches!(taken, Ok(None)) || !self.may_gather(gather_time) {
+                        self.close_group().await?;
+                    }
                     if taken.as_ref().is_err_and(anyhow::Error::is::<Unavailable>) {
                         // The broker sends that message again on the next connection, but not those before it.
                         self.disconnect(connection).await?;
@@ -203,15 +221,24 @@ impl Subscriber {
                     if let Some(time) = taken? {
                         watermark.caught_up_to(time);
                     }
-                    if self.inbox.has_unsynced() {
-                        last_received = Instant::now();
-                    }
                 }
+                Some(()) = OptionFuture::from(silent_at.map(sleep_until)) => self.close_group().await?,
                 () = async { sleep_until(last_received + SUBSCRIBE_TIMEOUT).await }, if has_room && self.awaits_suback => {
                     bail!("the broker does not answer the subscription{}", self.settings.qos.advice());
                 }
             }
         }
+    }
+
+    /// Whether the open group may wait for further messages, just after a read.
+    fn may_gather(&mut self, longest: Duration) -> bool {
+        self.gathering.may_wait(self.inbox.open_messages(), longest, Instant::now())
+            && !self.inbox.is_group_full()
+    }
+
+    async fn close_group(&mut self) -> anyhow::Result<()> {
+        self.gathering.closed(self.inbox.open_messages(), Instant::now());
+        self.inbox.close_group().await
     }
 
     async fn ping(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
@@ -350,6 +377,7 @@ impl Subscriber {
     /// Acknowledges all that was taken once it is synced, and disconnects.
     async fn disconnect(&mut self, mut connection: Connection) -> anyhow::Result<()> {
         self.inbox.writer.watermark.down();
+        self.close_group().await?;
         while self.inbox.has_unsynced() {
             let acks = self.inbox.next_acks().await?;
             self.send(&mut connection, acks).await?;

@@ -3,7 +3,7 @@
 use rquickjs::{Function, Object};
 
 use super::host::SharedHost;
-use super::point::{self, OwnedPoint};
+use super::point::{self, OwnedPoint, PointMaker};
 use super::sandbox::{self, Sandbox, ScriptApi};
 use super::{apply_effects, hook};
 use crate::metrics::Skip;
@@ -15,7 +15,7 @@ use crate::trigger::{Arrival, Output};
 pub struct ScriptCaller<'a, 'js> {
     sandbox: &'a Sandbox,
     host: &'a SharedHost,
-    make_point: Function<'js>,
+    maker: PointMaker<'a, 'js>,
     /// The script's `fire` or `fireBatch`.
     function: Function<'js>,
     /// Whether the function is `fireBatch`.
@@ -34,33 +34,28 @@ impl<'a, 'js> ScriptCaller<'a, 'js> {
         let single = hook(api, "fire");
         let is_batch = single.is_none();
         let function = single.or_else(|| hook(api, "fireBatch"))?;
-        let make_point = api.prelude.get("makePoint").ok()?;
-        Some(Self { sandbox, host, make_point, function, is_batch, arrival })
+        let maker = PointMaker::new(api.prelude.get("pointClass").ok()?, arrival.precision);
+        Some(Self { sandbox, host, maker, function, is_batch, arrival })
     }
 
     /// Makes one call with these points, and carries out its effects. For `fire`, `points` holds one point.
     pub fn fire(
-        &self,
-        points: &[Point<'_>],
+        &mut self,
+        points: &[Point<'a>],
         emitter: &mut Emitter,
         output: &mut dyn Output,
     ) -> Result<(), String> {
         emitter.counters.points_in += points.len() as u64;
         let is_before = emitter.onward.is_some();
-        let precision = self.arrival.precision;
         let called = self.sandbox.guarded(self.function.ctx(), || {
-            let objects = points
-                .iter()
-                .map(|point| point::to_js(&self.make_point, point, precision))
-                .collect::<Result<Vec<_>, _>>()?;
-            match objects.first() {
-                Some(object) if !self.is_batch => sandbox::call(&self.function, (object.clone(),)),
-                _ => sandbox::call(&self.function, (objects.clone(),)),
-            }?;
-            if !is_before {
-                return Ok(Vec::new());
+            if let ([point], false) = (points, self.is_batch) {
+                let object = self.maker.make(point)?;
+                sandbox::call(&self.function, (object.clone(),))?;
+                return if is_before { Ok(vec![survivor(&object)?]) } else { Ok(Vec::new()) };
             }
-            objects.iter().map(survivor).collect()
+            let objects = points.iter().map(|point| self.maker.make(point)).collect::<Result<Vec<_>, _>>()?;
+            sandbox::call(&self.function, (objects.clone(),))?;
+            objects.iter().filter(|_| is_before).map(survivor).collect()
         });
         let called = called.and_then(|survivors| self.pass_on(survivors, points, emitter));
         apply_effects(called, self.host, emitter, output)

@@ -413,7 +413,7 @@ fn add_and_call_back<'js>(
     host: &SharedHost,
     number: usize,
     point: &Js<'js>,
-    make_point: &Function<'js>,
+    point_class: &Function<'js>,
     callback: &Function<'js>,
 ) -> Result<()> {
     let owned = point::from_js(point)?;
@@ -433,7 +433,7 @@ fn add_and_call_back<'js>(
                 budget.renew();
             }
             is_first = false;
-            let points = windows::to_js(make_point, (&owned.device, &owned.measurement), readings, arrival);
+            let points = windows::to_js(point_class, (&owned.device, &owned.measurement), readings, arrival);
             outcome = points.and_then(|points| callback.call::<_, Js<'js>>((points,)).map(drop));
         }
     });
@@ -545,8 +545,8 @@ pub fn install<'js>(ctx: &Ctx<'js>, shared: &SharedHost) -> Result<Object<'js>> 
     define!(
         functions["addToWindow"],
         host,
-        move |number: usize, point: Js<'js>, make_point: Function<'js>, callback: Function<'js>| {
-            add_and_call_back(&host, number, &point, &make_point, &callback)
+        move |number: usize, point: Js<'js>, point_class: Function<'js>, callback: Function<'js>| {
+            add_and_call_back(&host, number, &point, &point_class, &callback)
         }
     );
     Ok(functions)

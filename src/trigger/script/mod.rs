@@ -123,7 +123,7 @@ impl Script {
         // Returns true if a call has failed. The engine must then be left and entered again, which discards
         // the call's promise jobs.
         let mut fire_until_failure = |api: ScriptApi<'_>| {
-            let Some(caller) = ScriptCaller::new(&api, sandbox, host, arrival) else { return false };
+            let Some(mut caller) = ScriptCaller::new(&api, sandbox, host, arrival) else { return false };
             let max_len = if caller.is_batch { MAX_BATCH_LEN } else { 1 };
             let mut group = Vec::new();
             loop {
@@ -231,7 +231,7 @@ impl Script {
             self.sandbox.guarded(api.prelude.ctx(), || {
                 let callback: Function<'_> =
                     api.prelude.get::<_, Object<'_>>("callbacks")?.get(idle.number as u32)?;
-                let points = windows::to_js(&api.prelude.get("makePoint")?, series, readings, arrival)?;
+                let points = windows::to_js(&api.prelude.get("pointClass")?, series, readings, arrival)?;
                 sandbox::call(&callback, (points,))
             })
         });

@@ -1,8 +1,11 @@
 //! Converts points to JavaScript and back. No integer is rounded in either direction.
 
 use std::borrow::Cow;
+use std::collections::hash_map::Entry;
 
+use foldhash::HashMap;
 use rquickjs::convert::Coerced;
+use rquickjs::function::Constructor;
 use rquickjs::{Ctx, Exception, Function, IntoJs, Object, Result, Value as Js};
 
 use super::json;
@@ -31,34 +34,67 @@ impl OwnedPoint {
     }
 }
 
-/// Makes a JavaScript point with the prelude's `makePoint`. A timestamp in nanoseconds is always a BigInt.
-pub fn to_js<'js>(
-    make_point: &Function<'js>,
-    point: &Point<'_>,
+/// Makes JavaScript points, and keeps the names and classes that they share.
+pub struct PointMaker<'a, 'js> {
+    /// The prelude's `pointClass`.
+    point_class: Function<'js>,
+    classes: Vec<(DataType, Constructor<'js>)>,
+    names: HashMap<&'a str, Js<'js>>,
     precision: Precision,
-) -> Result<Object<'js>> {
-    let ctx = make_point.ctx();
-    let whole = |number: i64, is_big: bool| {
-        if is_big || number.unsigned_abs() > MAX_SAFE_INTEGER {
-            Js::new_big_int(ctx.clone(), number)
-        } else {
-            Ok(Js::new_number(ctx.clone(), number as f64))
+}
+
+impl<'a, 'js> PointMaker<'a, 'js> {
+    pub fn new(point_class: Function<'js>, precision: Precision) -> Self {
+        Self { point_class, classes: Vec::new(), names: HashMap::default(), precision }
+    }
+
+    /// Makes a point. A timestamp in nanoseconds is always a BigInt.
+    pub fn make(&mut self, point: &Point<'a>) -> Result<Object<'js>> {
+        let (device, measurement) = (self.name(point.device)?, self.name(point.measurement)?);
+        let ctx = self.point_class.ctx();
+        let timestamp = whole_to_js(ctx, point.timestamp, self.precision == Precision::Ns)?;
+        let arguments = (device, measurement, timestamp, value_to_js(ctx, &point.value)?);
+        let data_type = point.value.data_type();
+        if let Some((_, class)) = self.classes.iter().find(|(known, _)| *known == data_type) {
+            return class.construct(arguments);
         }
-    };
-    let value = match &point.value {
+        let class: Constructor<'js> = self.point_class.call((data_type.name(),))?;
+        let made = class.construct(arguments);
+        self.classes.push((data_type, class));
+        made
+    }
+
+    fn name(&mut self, name: &'a str) -> Result<Js<'js>> {
+        Ok(match self.names.entry(name) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(name.into_js(self.point_class.ctx())?).clone(),
+        })
+    }
+}
+
+/// Makes a BigInt if `is_big` or if a number would round it.
+fn whole_to_js<'js>(ctx: &Ctx<'js>, number: i64, is_big: bool) -> Result<Js<'js>> {
+    if is_big || number.unsigned_abs() > MAX_SAFE_INTEGER {
+        Js::new_big_int(ctx.clone(), number)
+    } else {
+        Ok(Js::new_number(ctx.clone(), number as f64))
+    }
+}
+
+fn value_to_js<'js>(ctx: &Ctx<'js>, value: &Value<'_>) -> Result<Js<'js>> {
+    Ok(match value {
         Value::Boolean(truth) => Js::new_bool(ctx.clone(), *truth),
         Value::Int32(number) => Js::new_int(ctx.clone(), *number),
-        Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => whole(*number, false)?,
+        Value::Int64(number) | Value::Timestamp(number) | Value::Whole(number) => {
+            whole_to_js(ctx, *number, false)?
+        }
         Value::Double(number) => Js::new_float(ctx.clone(), *number),
         // A float is converted by its digits, so that 0.1 stays 0.1.
-        Value::Float(number) => {
-            Js::new_float(ctx.clone(), point.value.text().parse().unwrap_or((*number).into()))
-        }
+        Value::Float(number) => Js::new_float(ctx.clone(), value.text().parse().unwrap_or((*number).into())),
         Value::Json(text) => json::to_js(ctx, text)?,
+        Value::Digits(digits) => ctx.globals().get::<_, Function<'js>>("BigInt")?.call((&**digits,))?,
         other => other.text().into_js(ctx)?,
-    };
-    let timestamp = whole(point.timestamp, precision == Precision::Ns)?;
-    make_point.call((point.device, point.measurement, timestamp, value, point.value.data_type().name()))
+    })
 }
 
 /// Reads a point from a script's object. Throws a `TypeError` if a field is missing or invalid.

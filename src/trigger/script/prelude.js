@@ -7,7 +7,7 @@
  * @property {(name: string, device?: string, measurement?: string) => string | undefined} attribute
  * @property {(name: string, delay?: string) => void} changeTimer
  * @property {(settings: string) => number} defineWindow
- * @property {(window: number, point: unknown, makePoint: Function, callback: Function) => void} addToWindow
+ * @property {(window: number, point: unknown, pointClass: Function, callback: Function) => void} addToWindow
  */
 
 /**
@@ -16,36 +16,67 @@
  */
 
 (function (/** @type {Host} */ host) {
-  class Point {
-    #type;
-    #dropped = false;
+  // Each property of a point adds to the cost of every call, so what is rare is kept beside the points.
+  /** @type {WeakMap<object, string>} */
+  const changedTypes = new WeakMap();
+  /** @type {WeakSet<object>} */
+  const droppedPoints = new WeakSet();
+  // The engine makes a built-in method at its first use, and loses it for good if memory runs out just then.
+  void [changedTypes.has, changedTypes.get, changedTypes.set, droppedPoints.has, droppedPoints.add];
 
-    /**
-     * @param {string} device
-     * @param {string} measurement
-     * @param {number | bigint} timestamp
-     * @param {any} value
-     * @param {string} type
-     */
-    constructor(device, measurement, timestamp, value, type) {
-      this.device = device;
-      this.measurement = measurement;
-      this.timestamp = timestamp;
-      this.value = type === "WHOLE" && typeof value === "string" ? BigInt(value) : value;
-      this.#type = type;
+  /**
+   * The prototypes of points, one for each type. `type` is not an own property, so that `{ ...point, value }` takes
+   * its type from the new value.
+   * @type {Set<object>}
+   */
+  const pointPrototypes = new Set();
+
+  /** @param {string} type */
+  function definePointClass(type) {
+    class Point {
+      /**
+       * @param {string} device
+       * @param {string} measurement
+       * @param {number | bigint} timestamp
+       * @param {any} value
+       */
+      constructor(device, measurement, timestamp, value) {
+        this.device = device;
+        this.measurement = measurement;
+        this.timestamp = timestamp;
+        this.value = value;
+      }
+
+      get type() { return changedTypes.has(this) ? /** @type {string} */ (changedTypes.get(this)) : type; }
+      set type(changed) { changedTypes.set(this, changed); }
+      get series() { return `${this.device}.${this.measurement}`; }
+      get dropped() { return droppedPoints.has(this); }
+      drop() { droppedPoints.add(this); }
     }
-
-    // `type` is not an own property, so that `{ ...point, value }` takes its type from the new value.
-    get type() { return this.#type; }
-    set type(type) { this.#type = type; }
-    get series() { return `${this.device}.${this.measurement}`; }
-    get dropped() { return this.#dropped; }
-    drop() { this.#dropped = true; }
+    pointPrototypes.add(Point.prototype);
+    return Point;
   }
 
-  /** @type {(...fields: ConstructorParameters<typeof Point>) => Point} */
-  const makePoint = (device, measurement, timestamp, value, type) =>
-    new Point(device, measurement, timestamp, value, type);
+  /** @type {Map<string, ReturnType<typeof definePointClass>>} */
+  const pointClasses = new Map();
+
+  /**
+   * Returns the class of the points of one type.
+   * @param {string} type
+   */
+  function pointClass(type) {
+    const known = pointClasses.get(type) ?? definePointClass(type);
+    pointClasses.set(type, known);
+    return known;
+  }
+
+  /** @type {(device: string, measurement: string, timestamp: number | bigint, value: any, type: string) => object} */
+  function restorePoint(device, measurement, timestamp, value, type) {
+    // A script can set any type, and only the real ones get a class.
+    const isReal = /^(BOOLEAN|INT32|INT64|FLOAT|DOUBLE|TEXT|STRING|TIMESTAMP|DATE|BLOB|WHOLE|JSON)$/.test(type);
+    const point = new (pointClass(isReal ? type : "DOUBLE"))(device, measurement, timestamp, value);
+    return isReal ? point : Object.assign(point, { type });
+  }
 
   /**
    * Makes the argument of `fireRow` from one row's changes.
@@ -102,7 +133,7 @@
     callbacks[window] = callback;
     return {
       add(/** @type {unknown} */ point) {
-        host.addToWindow(window, point, makePoint, callback);
+        host.addToWindow(window, point, pointClass, callback);
       },
     };
   }
@@ -128,11 +159,14 @@
    * @type {Set<string>}
    */
   const touched = new Set();
-  const SAVED_KINDS = [null, ...[Object, Array, Map, Set, Date, Point].map((kind) => kind.prototype)];
+  const SAVED_KINDS = [null, ...[Object, Array, Map, Set, Date].map((kind) => kind.prototype)];
+  /** @param {object} value */
+  const isPoint = (value) => pointPrototypes.has(Object.getPrototypeOf(value));
 
   /** @param {unknown} value */
   function requireSavable(value) {
-    const isOther = typeof value === "object" && value !== null && !SAVED_KINDS.includes(Object.getPrototypeOf(value));
+    const isOther = typeof value === "object" && value !== null
+      && !SAVED_KINDS.includes(Object.getPrototypeOf(value)) && !isPoint(value);
     if (isOther || typeof value === "function" || typeof value === "symbol") {
       throw new TypeError("state holds only plain values, points, arrays, objects, Maps, Sets and Dates");
     }
@@ -176,7 +210,7 @@
     if (value === null || Number.isFinite(value) || ["string", "boolean"].includes(typeof value)) return value;
     if (typeof value !== "object") return [typeof value, String(value)];
     if (value instanceof Date) return ["date", encode(value.getTime())];
-    if (value instanceof Point) return ["point", encode([value.device, value.measurement, value.timestamp, value.value, value.type])];
+    if (isPoint(value)) return ["point", encode([value.device, value.measurement, value.timestamp, value.value, value.type])];
     if (value instanceof Map) return ["map", encode([...value])];
     if (value instanceof Set) return ["set", encode([...value])];
     return Array.isArray(value) ? ["array", Array.from(value, encode)] : ["object", encode(Object.entries(value))];
@@ -192,7 +226,7 @@
     undefined: () => undefined,
     array: (items) => items.map(decode),
     date: (time) => new Date(decode(time)),
-    point: (fields) => Reflect.construct(Point, decode(fields)),
+    point: (fields) => Reflect.apply(restorePoint, undefined, decode(fields)),
     map: (entries) => new Map(decode(entries)),
     set: (items) => new Set(decode(items)),
     object: (entries) => Object.fromEntries(decode(entries)),
@@ -206,7 +240,7 @@
   Object.assign(globalThis, { createWindow, state, setTimer, clearTimer });
 
   return {
-    makePoint,
+    pointClass,
     makeRow,
     attributes: attributesOf(),
     callbacks,

@@ -19,6 +19,8 @@ const MAX_STACK_LEN: usize = 1 << 20;
 /// The stack limit while `state` is restored. Restoring nested values takes more stack than saving them, and
 /// with this much, whatever was saved can be restored.
 const RESTORE_STACK_LEN: usize = 8 * MAX_STACK_LEN;
+/// More bytes of stack than can be in use when an engine is created.
+const MAX_CREATION_DEPTH: usize = 256 << 10;
 /// The stack size of the thread that runs scripts, which is well above what the engine may use.
 pub const THREAD_STACK_LEN: usize = 4 * RESTORE_STACK_LEN;
 /// Calls that begin within this time share one reading of the CPU time, which costs a system call.
@@ -149,7 +151,11 @@ impl Sandbox {
 
     /// Discards the promise jobs that a failed call has left, which must not run as part of the next call.
     /// The engine cannot drop them, but without stack and memory each fails at once and adds none.
+    #[inline(never)]
     fn discard_jobs(&self) {
+        // The engine counts its stack from where it was created. If that was deeper than here, jobs would still run.
+        let padding = [0u8; MAX_CREATION_DEPTH];
+        std::hint::black_box(&padding);
         let runtime = self.context.runtime();
         runtime.set_max_stack_size(1);
         runtime.set_memory_limit(1);

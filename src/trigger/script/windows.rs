@@ -6,7 +6,7 @@
 use rquickjs::{Function, Object, Result};
 
 use super::memory::Readings;
-use super::point;
+use super::point::PointMaker;
 use crate::expression::Reading;
 use crate::model::{Point, Value};
 use crate::trigger::Arrival;
@@ -66,12 +66,13 @@ pub fn points<'a>(
     })
 }
 
-/// Makes a window's JavaScript points with the prelude's `makePoint`.
+/// Makes a window's JavaScript points with the prelude's `pointClass`.
 pub fn to_js<'js>(
-    make_point: &Function<'js>,
+    point_class: &Function<'js>,
     series: (&str, &str),
     readings: &Readings,
     arrival: Arrival,
 ) -> Result<Vec<Object<'js>>> {
-    points(series, readings).map(|point| point::to_js(make_point, &point, arrival.precision)).collect()
+    let mut maker = PointMaker::new(point_class.clone(), arrival.precision);
+    points(series, readings).map(|point| maker.make(&point)).collect()
 }

@@ -140,6 +140,16 @@ fn time_memory_and_stack_are_limited_and_the_next_point_goes_on() {
 }
 
 #[test]
+fn a_promise_job_of_a_failed_call_does_not_run() {
+    let script = "let runs = 0;
+        function fire(p) {
+          if (p.value == 1) { Promise.resolve().then(() => { runs++; Math.hypot(1) }); throw 'early' }
+          emit({ ...p, value: runs + Math.hypot(3, 4) })
+        }";
+    assert_eq!(Rig::script("", script).write_times([1, 2]).take(&["value"])[1], json!([5.0]));
+}
+
+#[test]
 fn a_script_has_no_way_to_files_or_the_network() {
     let names = "['require', 'process', 'std', 'os', 'fetch', 'XMLHttpRequest', 'WebSocket', 'setTimeout']";
     assert_eq!(result_of("", &format!("{names}.filter(name => name in globalThis).join()")), "");

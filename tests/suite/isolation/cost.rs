@@ -93,3 +93,44 @@ fn a_stop_does_not_wait_for_read_interval_and_reads_what_has_gathered() {
     sidecar.stop();
     assert_eq!(receiver.accepted.times(), [0, 1, 2]);
 }
+
+/// Returns the single-point messages with these timestamps.
+fn messages(times: std::ops::Range<i64>) -> Vec<(String, String)> {
+    let json = |time| format!(r#"{{"device":"root.d","measurement":"s","timestamp":{time},"value":{time}}}"#);
+    times.map(|time| ("in".into(), json(time))).collect()
+}
+
+#[test]
+fn with_a_long_linger_steady_messages_share_a_frame_and_a_stop_loses_none() {
+    let journal_sizes = ["5ms", "1s"].map(|linger| {
+        let (broker, receiver) = (Mosquitto::with("max_inflight_messages 1000"), Receiver::start());
+        let config = Sidecar::route(
+            &broker.source("in", "qos = 0"),
+            &receiver.sink(),
+            &format!("linger = '{linger}'"),
+        );
+        let mut sidecar = Sidecar::new(&config).started();
+        let mut publisher = Publisher::connect(broker.port).unwrap();
+        for time in 0..200 {
+            publisher.publish(&messages(time..time + 1)).unwrap();
+            // The pause sets the rate of the messages.
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        sidecar.wait_for_metric("points_in_total", 200);
+        let size = sidecar.metric("journal_size_bytes");
+        sidecar.stop();
+        assert_eq!(receiver.accepted.times(), Vec::from_iter(0..200));
+        size
+    });
+    assert!(journal_sizes[1] < journal_sizes[0], "{journal_sizes:?}");
+}
+
+#[test]
+fn a_long_linger_does_not_starve_a_broker_that_sends_one_message_at_a_time() {
+    let (broker, receiver) = (Mosquitto::with("max_inflight_messages 1"), Receiver::start());
+    let config = Sidecar::route(&broker.source("in", ""), &receiver.sink(), "linger = '1s'");
+    let _sidecar = Sidecar::new(&config).started();
+    let mut publisher = Publisher::connect(broker.port).unwrap();
+    publisher.publish(&messages(0..2000)).unwrap();
+    assert_eq!(receiver.accepted.ledger(2000).duplicates(), 0);
+}

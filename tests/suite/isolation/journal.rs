@@ -69,3 +69,33 @@ fn nothing_is_acknowledged_into_a_deleted_data_dir() {
     sidecar.start();
     receiver.accepted.ledger(100);
 }
+
+#[test]
+fn a_full_journal_of_small_frames_is_compressed_before_a_point_is_dropped() {
+    const ROWS: i64 = 1000;
+    let down = Receiver::answering("503");
+    let mut sidecar =
+        Sidecar::forwarding(&down.sink(), "queue_size = 50\n[journal]\nmax_size = '128KiB'").started();
+    let mut wal = sidecar.wal("root.sg-1");
+    let device = |row: i64| format!("root.plant.line{}.pump{}", row % 3, row % 7);
+    let cells = |row: i64| [("temperature", row as f64 / 7.0), ("pressure", 0.5), ("flow", -1.5)];
+    // Each row gets a frame of its own, which takes over 300 bytes with its checkpoint.
+    for row in 0..ROWS {
+        wal.rows([(device(row), row, cells(row))]);
+        while sidecar.metric("points_journalled_total") <= 3.0 * row as f64 {
+            sidecar.process().assert_running();
+        }
+    }
+    assert_eq!(sidecar.metric("points_dropped_total"), 0.0);
+    assert!(
+        listed(&sidecar.path("data/journal"))
+            .iter()
+            .any(|file| file.ends_with("0000000000000000000.compacted"))
+    );
+    sidecar.kill();
+    down.answer(|_| "200");
+    sidecar.start();
+    let expected =
+        (0..ROWS).flat_map(|row| cells(row).map(|(name, value)| point(&device(row), name, row, value)));
+    assert_same_points(&down.accepted.wait_for(3 * ROWS as usize), &Vec::from_iter(expected));
+}

@@ -114,10 +114,17 @@ impl Process {
     }
 }
 
+/// The process's own count has ticks of 10 ms. Its threads count nanoseconds, but are forgotten once they end.
 fn cpu_time_of(process: &str) -> Duration {
     let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
     let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
-    Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum())
+    let by_ticks =
+        Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum());
+    let of_threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap().filter_map(|thread| {
+        let times = std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+        times.split(' ').next()?.parse::<u64>().ok()
+    });
+    by_ticks.max(Duration::from_nanos(of_threads.sum()))
 }
 
 pub fn io_of(process: &str, key: &str) -> u64 {

@@ -57,7 +57,33 @@ impl WalWriter {
             entry.extend_from_slice(values);
         }
         entry.push(0);
-        self.append(&entry);
+        self.append(&[entry]);
+    }
+
+    /// Writes each row of doubles as a request of its own, as `insertRecord` does, and all in one segment.
+    pub fn rows<'a, Cells>(&mut self, rows: impl IntoIterator<Item = (String, i64, Cells)>)
+    where
+        Cells: AsRef<[(&'a str, f64)]>,
+    {
+        let mut entries = Vec::new();
+        for (device, time, cells) in rows {
+            self.index += 1;
+            let head =
+                [&[4][..], &1i64.to_be_bytes(), &[0, 14], &self.index.to_be_bytes(), &time.to_be_bytes()];
+            let mut entry = [head.concat(), prefixed(&device)].concat();
+            entry.extend((cells.as_ref().len() as u32).to_be_bytes());
+            for (name, _) in cells.as_ref() {
+                entry.extend(prefixed(name));
+                entry.extend([4, 0, 0, 0, 0, 0, 0]);
+            }
+            for (_, value) in cells.as_ref() {
+                entry.push(4);
+                entry.extend(value.to_be_bytes());
+            }
+            entry.push(0);
+            entries.push(entry);
+        }
+        self.append(&entries);
     }
 
     /// Deletes all of a path. One that came by pipe uses up a search index, but is logged without it.
@@ -65,18 +91,20 @@ impl WalWriter {
         self.index += 1;
         let index = if is_piped { -1 } else { self.index };
         let head = [&[6][..], &1i64.to_be_bytes(), &[0, 44], &index.to_be_bytes(), &1u32.to_be_bytes()];
-        self.append(
-            &[&head.concat()[..], &prefixed(path), &0i64.to_be_bytes(), &i64::MAX.to_be_bytes()].concat(),
-        );
+        self.append(&[
+            [&head.concat()[..], &prefixed(path), &0i64.to_be_bytes(), &i64::MAX.to_be_bytes()].concat()
+        ]);
     }
 
-    fn append(&mut self, entry: &[u8]) {
+    /// Writes one segment, in which each entry is a request.
+    fn append(&mut self, entries: &[Vec<u8>]) {
         let separator = [&[9][..], &[0xff; 8], &[0, 97], &[0xff; 8]].concat();
-        let sizes = [entry.len() as u32, separator.len() as u32];
-        self.sizes.extend(sizes);
-        self.file
-            .write_all(&[&[0][..], &(sizes[0] + sizes[1]).to_be_bytes(), entry, &separator].concat())
-            .unwrap();
+        let mut payload = Vec::new();
+        for part in entries.iter().flat_map(|entry| [entry, &separator]) {
+            self.sizes.push(part.len() as u32);
+            payload.extend_from_slice(part);
+        }
+        self.file.write_all(&[&[0][..], &(payload.len() as u32).to_be_bytes(), &payload].concat()).unwrap();
     }
 
     /// Closes the file and opens the next. Returns the closed one.

@@ -35,13 +35,18 @@ pub(super) struct MeasurementSchema<'a> {
 
 /// Maps IoTDB's type code to a data type. An object becomes a blob, which holds its size and path.
 #[inline(always)]
-pub(super) fn data_type(code: u8) -> Result<DataType, EntryError> {
+pub(super) fn data_type_of(code: u8) -> Option<DataType> {
     match code {
         OBJECT => Some(DataType::Blob),
         0..OBJECT => DataType::from_code(code),
         _ => None,
     }
-    .ok_or_else(|| EntryError::unknown("data type", code))
+}
+
+/// Does the same as [`data_type_of`], and fails for an unknown code.
+#[inline(always)]
+pub(super) fn data_type(code: u8) -> Result<DataType, EntryError> {
+    data_type_of(code).ok_or_else(|| EntryError::unknown("data type", code))
 }
 
 /// Checks that a count or length is between 0 and `limit`.

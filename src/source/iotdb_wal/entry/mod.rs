@@ -15,6 +15,7 @@ mod tests;
 use std::sync::Arc;
 
 pub use fields::FieldReader;
+pub use row::KnownLists;
 
 use super::segments::Framing;
 use crate::model::{Batches, Short};
@@ -64,6 +65,7 @@ pub fn decode(
     bytes: &[u8],
     framing: Framing,
     database_of: &mut DatabaseOf<'_>,
+    known: &mut KnownLists,
     out: &mut Batches,
 ) -> Result<WalEntry, EntryError> {
     let mut fields = FieldReader::new(bytes);
@@ -83,15 +85,15 @@ pub fn decode(
         entry.ends_request = raw_index < -1;
         let mut database = || database_of(memtable).ok_or(EntryError::Short);
         match (entry_type, node_type) {
-            (4, 14) => row::read(&mut fields, 1, None, out)?,
-            (4, 2001) => row::read(&mut fields, 1, Some(&database()?), out)?,
+            (4, 14) => row::read(&mut fields, 1, None, known, out)?,
+            (4, 2001) => row::read(&mut fields, 1, Some(&database()?), known, out)?,
             (8, 15) => {
                 let rows = fields.count()?;
-                row::read(&mut fields, rows, None, out)?;
+                row::read(&mut fields, rows, None, known, out)?;
             }
             (8, 2002) => {
                 let rows = fields.count()?;
-                row::read(&mut fields, rows, Some(&database()?), out)?;
+                row::read(&mut fields, rows, Some(&database()?), known, out)?;
             }
             (5, 13) => tablet::read(&mut fields, None, out)?,
             (5, 2000) => tablet::read(&mut fields, Some(&database()?), out)?,

@@ -13,13 +13,16 @@ fn envelope(entry_type: u8, node_type: i16, search_index: i64, body: &[&[u8]]) -
 /// Decodes an entry, and returns its points and deletes. Also checks that it is read to its last byte,
 /// and that each prefix of it gives [`EntryError::Short`].
 fn decoded(bytes: &[u8]) -> Result<(WalEntry, Vec<String>), EntryError> {
-    let decode = |bytes: &[u8]| {
+    let mut known = KnownLists::default();
+    let mut decode = |bytes: &[u8]| {
         let mut batches = Batches::default();
-        decode(bytes, Framing::V2, &mut |_| Some("db".into()), &mut batches)
+        decode(bytes, Framing::V2, &mut |_| Some("db".into()), &mut known, &mut batches)
             .map(|entry| (entry, [lines(&batches), deletes(&batches)].concat()))
     };
     let (entry, points) = decode(bytes)?;
     assert_eq!(entry.len, bytes.len());
+    // The second time, a row's measurements are known.
+    assert_eq!(decode(bytes)?.1, points);
     for cut in 0..bytes.len() {
         assert_eq!(decode(&bytes[..cut]), Err(EntryError::Short));
     }
@@ -101,7 +104,13 @@ fn a_value_of_512_mib_is_waited_for_and_one_past_the_limit_is_damage() {
             b"\x05",
             &(len as u32).to_be_bytes(),
         ];
-        decode(&envelope(4, 14, 1, &row), Framing::V2, &mut |_| None, &mut Batches::default())
+        decode(
+            &envelope(4, 14, 1, &row),
+            Framing::V2,
+            &mut |_| None,
+            &mut KnownLists::default(),
+            &mut Batches::default(),
+        )
     };
     assert_eq!(text_of(512 << 20), Err(EntryError::Short));
     assert!(matches!(text_of(MAX_ENTRY_LEN + 1), Err(EntryError::Invalid(_))));
