@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use crate::counter::Counter;
 use crate::report::Run;
-use crate::support::{Sidecar, setting, wait_until};
+use crate::support::{Sidecar, WalWriter, setting, wait_until};
 
 pub const DOUBLE: u8 = 4;
+pub const FIRST_TIME: i64 = 1_767_225_600_000;
 
 /// DOUBLE readings from 0 to 655, one a millisecond for each series.
 #[derive(Clone, Copy)]
@@ -25,6 +26,14 @@ impl Backlog {
         Self { devices: 100, measurements: 10, length, rows_a_write }
     }
 
+    /// The ways in which [`Self::small`] grows.
+    pub const WAYS: [&str; 3] = ["devices", "measurements", "length"];
+
+    /// Half a million points, times a factor for each of [`Self::WAYS`].
+    pub fn small(rows_a_write: usize, [devices, measurements, length]: [usize; 3]) -> Self {
+        Self { devices: 100 * devices, measurements: 10 * measurements, length: 500 * length, rows_a_write }
+    }
+
     pub fn series(self) -> usize {
         self.devices * self.measurements
     }
@@ -36,15 +45,31 @@ impl Backlog {
     pub fn write(self, sidecar: &Sidecar) {
         let (mut wal, mut rng, rows) =
             (sidecar.wal("root.plant-1"), fastrand::Rng::with_seed(1), self.rows_a_write);
+        if rows == 1 {
+            return self.write_rows(&mut wal, &mut rng);
+        }
         for write in 0..self.devices * self.length / rows {
             let column = |number| {
                 let readings = (0..rows).flat_map(|_| (f64::from(rng.u16(..)) / 100.0).to_be_bytes());
                 (format!("s{number}"), DOUBLE, readings.collect())
             };
             let columns: Vec<_> = (0..self.measurements).map(column).collect();
-            let time = 1_767_225_600_000 + (write / self.devices * rows) as i64;
+            let time = FIRST_TIME + (write / self.devices * rows) as i64;
             wal.tablet(&format!("root.plant.d{}", write % self.devices), time..time + rows as i64, &columns);
             if ((write + 1) * rows).is_multiple_of(100_000) {
+                wal.roll();
+            }
+        }
+    }
+
+    fn write_rows(self, wal: &mut WalWriter, rng: &mut fastrand::Rng) {
+        let names = Vec::from_iter((0..self.measurements).map(|number| format!("s{number}")));
+        for row in 0..self.length {
+            wal.rows((0..self.devices).map(|device| {
+                let cells = names.iter().map(|name| (name.as_str(), f64::from(rng.u16(..)) / 100.0));
+                (format!("root.plant.d{device}"), FIRST_TIME + row as i64, Vec::from_iter(cells))
+            }));
+            if ((row + 1) * self.series()).is_multiple_of(1_000_000) {
                 wal.roll();
             }
         }
@@ -70,6 +95,7 @@ fn start_afresh(sidecar: &mut Sidecar) -> Instant {
 
 /// Runs the sidecar from an empty `data_dir` until exactly these points have come, and stops it.
 pub fn forward(sidecar: &mut Sidecar, counter: &Counter, points: usize) -> Run {
+    counter.clear_sample();
     let run = counter.finish(points, start_afresh(sidecar), sidecar.process());
     // A checkpoint counts too.
     wait_until("a checkpoint", || sidecar.metric("journal_backlog_bytes") == 0.0);

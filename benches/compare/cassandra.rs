@@ -15,38 +15,46 @@ const IN_FLIGHT: usize = 400;
 pub fn run(report: &mut Report) {
     let (node, usual) = (Cassandra::start(""), Backlog::usual(100));
     let backlog = Backlog { length: usual.length.div_ceil(5000) * 100, ..usual };
-    let (points, mut tables) = (backlog.points(), (0..).map(|number| format!("t{number}")));
+    let mut tables = (0..).map(|number| format!("t{number}"));
+    let small =
+        |[devices, length]: [usize; 2]| Backlog { devices: 10 * devices, length: 200 * length, ..usual };
     let mut new_table = |options| {
         let columns = "device text, measurement text, at timestamp, value double, PRIMARY KEY ((device, measurement), at)";
         let table = tables.next().unwrap();
         node.cql(&format!("CREATE TABLE ks.{table} ({columns}) {options}"));
         table
     };
-    let mut write = || {
+    // Returns the sink's run, and the time of the bare driver if `is_compared`.
+    let mut write = |backlog: Backlog, is_compared: bool| {
         let table = new_table("");
         let statement =
             format!("INSERT INTO ks.{table} (device, measurement, at, value) VALUES (?, ?, :timestamp, ?)");
         let mut sidecar = backlog.before(&format!("{}statement = '{statement}'", node.sink()), "");
-        let (ours, bare) = (
-            run_until(&mut sidecar, "points_delivered_total", points),
-            insert(&node, &new_table(""), backlog),
-        );
-        select(&node, &table, points);
-        [Row::rate("Cassandra sink", ours, bare, Target::AtLeast(0.5))]
+        let ours = run_until(&mut sidecar, "points_delivered_total", backlog.points());
+        let bare = if is_compared { insert(&node, &new_table(""), backlog) } else { Duration::ZERO };
+        select(&node, &table, backlog.points());
+        (ours, bare)
     };
-    // This run only warms the node up.
-    let _ = write();
-    report.rounds(write);
-
+    // These runs also warm the node up.
+    report.growth("Cassandra sink", ["devices", "length"], |factors| write(small(factors), false).0);
     report.rounds(|| {
+        let (ours, bare) = write(backlog, true);
+        [Row::rate("Cassandra sink", ours, bare, Target::AtLeast(0.5))]
+    });
+
+    let mut read = |backlog: Backlog| {
         let table = new_table("WITH cdc = true");
         insert(&node, &table, backlog);
         let source = node.source(&format!("time_columns = ['ks.{table}.at']"));
-        let bare = select(&node, &table, points);
+        let bare = select(&node, &table, backlog.points());
         let mut sidecar = Sidecar::new(&format!("journal.keep = ['root.ks.{table}']\n{source}"));
-        let ours = run_until(&mut sidecar, "points_journalled_total", points);
+        (run_until(&mut sidecar, "points_journalled_total", backlog.points()), bare)
+    };
+    report.rounds(|| {
+        let (ours, bare) = read(backlog);
         [Row::rate("Cassandra source, beside a `SELECT`", ours, bare, Target::AtLeast(0.5))]
     });
+    report.growth("Cassandra source", ["devices", "length"], |factors| read(small(factors)).0);
 }
 
 fn insert(node: &Cassandra, table: &str, backlog: Backlog) -> Duration {

@@ -63,6 +63,11 @@ impl Counter {
         self.tally.sample.lock().clone()
     }
 
+    /// Takes the next bodies as the sample.
+    pub fn clear_sample(&self) {
+        self.tally.sample.lock().clear();
+    }
+
     /// Waits for exactly this many points, and counts anew. The run ends with the last of them.
     pub fn finish(&self, points: usize, start: Instant, sender: &Process) -> Run {
         wait_until("every point", || self.points() >= points);

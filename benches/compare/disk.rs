@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use crate::backlog::DOUBLE;
+use crate::backlog::{DOUBLE, FIRST_TIME};
 use crate::counter::Counter;
 use crate::report::{Report, Row, Target};
 use crate::support::{Sidecar, WalWriter, free_port, io_of};
@@ -13,7 +13,6 @@ const STEP: Duration = Duration::from_millis(500);
 /// The steps before the measurement, in which a new process may still save as often as it likes.
 const WARM_UP: i64 = 60;
 const MEASURED: i64 = 240;
-const FIRST_TIME: i64 = 1_767_225_600_000;
 const HOUR: i64 = 3600;
 
 /// A sidecar, and the WAL that it reads.

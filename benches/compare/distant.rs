@@ -26,6 +26,11 @@ pub fn run(report: &mut Report) {
         });
     }
 
+    report.growth("A receiver 50 ms away", ["messages", "devices"], |[count, devices]| {
+        Load::new(100, 2000 * count, 100 * devices)
+            .through_afterwrite((servers().0, Counter::at_distance(DISTANCE)), GROWING)
+    });
+
     let latencies = Latencies::start(DISTANCE);
     report.rounds(|| {
         let [growing, fixed] = [GROWING, ""].map(|more| latencies.of_afterwrite(more, 100).0);
@@ -55,6 +60,20 @@ pub fn run(report: &mut Report) {
                 Target::AtMost(0.1),
             )
             .at(run),
+        );
+        report.growth(
+            &format!("HTTP in {compression}"),
+            ["points", "points in a request"],
+            |[length, size]| {
+                let (counter, backlog) =
+                    (Counter::start(), Backlog { length: 200 * length, ..Backlog::usual(100) });
+                let sink = format!("{}compression = '{compression}'", counter.receiver.sink());
+                forward(
+                    &mut backlog.before(&sink, &format!("batch_size = {}", 1000 * size)),
+                    &counter,
+                    backlog.points(),
+                )
+            },
         );
     }
 }

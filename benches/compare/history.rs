@@ -17,11 +17,17 @@ const MAX_MEBIBYTES: f64 = 128.0;
 
 pub fn run(report: &mut Report) {
     let iotdb = Iotdb::start(1, USUAL_WAL);
+    report.growth("Backfill to HTTP", Backlog::WAYS, |factors| {
+        let (history, counter) = (Backlog::small(ROWS, factors), Counter::start());
+        backlog::forward(&mut with_history(&iotdb.nodes[0], history, &counter), &counter, history.points())
+    });
     backfill(report, &iotdb.nodes[0]);
     let (usual, node) = (Backlog::usual(ROWS), &iotdb.nodes[0]);
     let native = DataNode::native_sink_at(node.rpc_port);
-    // The first run warms the JVM up.
-    write(node, &native, usual);
+    // These runs also warm the JVM up.
+    report.growth("IoTDB sink, native", Backlog::WAYS, |factors| {
+        write(node, &native, Backlog::small(ROWS, factors))
+    });
     report.rounds(|| {
         let bare = insert_bare(node, usual);
         [Row::rate("IoTDB sink, native", write(node, &native, usual), bare, Target::AtLeast(0.7))]
@@ -39,15 +45,19 @@ pub fn run(report: &mut Report) {
     });
 }
 
-/// The journal has a tenth of the bytes that the history takes in it.
-fn backfill(report: &mut Report, node: &DataNode) {
-    let history = Backlog::usual(ROWS);
+/// Fills the database, and returns a sidecar that will backfill from it. The journal has a tenth of the bytes that
+/// the history takes in it.
+fn with_history(node: &DataNode, history: Backlog, counter: &Counter) -> Sidecar {
     insert_bare(node, history);
     node.sql("flush");
-    let counter = Counter::start();
     let source = node.healing_source() + "start = 'history'";
     let route = Sidecar::route(&source, &counter.receiver.sink(), "batch_size = 5000");
-    let mut sidecar = Sidecar::new(&format!("journal.max_size = '{}B'\n{route}", history.points() * 8 / 10));
+    Sidecar::new(&format!("journal.max_size = '{}B'\n{route}", history.points() * 8 / 10))
+}
+
+fn backfill(report: &mut Report, node: &DataNode) {
+    let (history, counter) = (Backlog::usual(ROWS), Counter::start());
+    let mut sidecar = with_history(node, history, &counter);
     let query_bare = || {
         let (start, mut session) = (Instant::now(), node.session().unwrap());
         for device in 0..history.devices {
@@ -56,11 +66,8 @@ fn backfill(report: &mut Report, node: &DataNode) {
         }
         start.elapsed()
     };
-    // The first runs warm the JVM up.
-    for _ in 0..2 {
-        query_bare();
-        backlog::forward(&mut sidecar, &counter, history.points());
-    }
+    // The first run warms the JVM up.
+    query_bare();
     report.rounds(|| {
         let bare = query_bare();
         let run = backlog::forward(&mut sidecar, &counter, history.points());

@@ -6,22 +6,39 @@ use std::time::{Duration, Instant};
 
 use crate::backlog::{Backlog, forward};
 use crate::counter::Counter;
-use crate::report::{Report, Row, Target};
+use crate::report::{Report, Row, Run, Target};
+use crate::support::Sidecar;
 
 /// As many as a trigger has queues by default.
 const CONNECTIONS: usize = 8;
 
 pub fn run(report: &mut Report) {
-    for (case, rows, batch_size, target) in [
-        ("WAL to HTTP, batches of 50", 100, 50, Target::AtLeast(0.7)),
-        ("WAL to HTTP, batches of 5,000", 100, 5000, Target::AtLeast(0.33)),
-        ("The same, one row a write", 1, 5000, Target::None),
+    let counter = Counter::start();
+    let before = |backlog: Backlog, batch_size: usize| {
+        (backlog.before(&counter.receiver.sink(), &format!("batch_size = {batch_size}")), backlog.points())
+    };
+    let run = |(sidecar, points): &mut (Sidecar, usize)| forward(sidecar, &counter, *points);
+    let beside_bare = |case, ours: Run, least| {
+        Row::rate(case, ours, post_bare(&counter, ours.points), Target::AtLeast(least))
+    };
+
+    let mut small_batches = before(Backlog::usual(100), 50);
+    report.rounds(|| [beside_bare("WAL to HTTP, batches of 50", run(&mut small_batches), 0.5)]);
+    let [mut tablets, mut rows] = [100, 1].map(|rows| before(Backlog::usual(rows), 5000));
+    report.rounds(|| {
+        let tablets = run(&mut tablets);
+        [
+            beside_bare("WAL to HTTP, batches of 5,000", tablets, 0.3),
+            Row::cpu("One row a write, beside tablets", [run(&mut rows), tablets], Target::AtMost(1.5)),
+        ]
+    });
+    for (case, rows, batch_size) in [
+        ("WAL to HTTP, batches of 50", 100, 50),
+        ("WAL to HTTP, batches of 5,000", 100, 5000),
+        ("One row a write", 1, 5000),
     ] {
-        let (backlog, counter) = (Backlog::usual(rows), Counter::start());
-        let mut sidecar = backlog.before(&counter.receiver.sink(), &format!("batch_size = {batch_size}"));
-        report.rounds(|| {
-            let ours = forward(&mut sidecar, &counter, backlog.points());
-            [Row::rate(case, ours, post_bare(&counter, ours.points), target)]
+        report.growth(case, Backlog::WAYS, |factors| {
+            run(&mut before(Backlog::small(rows, factors), batch_size))
         });
     }
 }

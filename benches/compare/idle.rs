@@ -18,6 +18,6 @@ pub fn run(report: &mut Report) {
     std::thread::sleep(WATCHED);
     let percent = 100.0 * (sidecar.process().cpu_time_with_children() - before.cpu).div_duration_f64(WATCHED);
     let mebibytes = sidecar.process().memory("VmRSS") as f64 / f64::from(1 << 20);
-    report.add(Row::new("Idle: memory, beside its limit", "MiB", [mebibytes, 20.0], Target::AtMost(1.0)));
+    report.add(Row::new("Idle: memory, beside its limit", "MiB", [mebibytes, 12.0], Target::AtMost(1.0)));
     report.add(Row::new("Idle: CPU, beside its limit", "% of a core", [percent, 0.5], Target::AtMost(1.0)));
 }

@@ -52,7 +52,7 @@ pub fn run(report: &mut Report) {
         "What IoTDB loses, beside a Java trigger",
         "% of its rate",
         lost,
-        Target::AtMost(0.5),
+        Target::AtMost(0.35),
     ));
 }
 

@@ -38,6 +38,7 @@ pub fn run(report: &mut Report) {
         let (bare, case) = (latencies.of_bare_client(1000), "Latency, beside a sync, a request and 15 ms");
         [Row::new(case, "ms at p99", [ours, bare + ALLOWANCE_MS], Target::AtMost(1.0)).at(cost)]
     });
+    report.growth("Latency", ["rate"], |[rate]| latencies.of_afterwrite("", 100 * rate as u32).1);
 }
 
 impl Latencies {

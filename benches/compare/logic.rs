@@ -9,32 +9,48 @@ const SCRIPT: &str = "function fire(point) { if (point.timestamp % 100 == 0) emi
 const GRACE: &str = "window = { time = '100ms', align = true, timestamp = 'start', grace = '10ms' }";
 const THREE_RESULTS: &str = "select = { min = 'min(value)', avg = 'avg(value)', max = 'max(value)' }";
 
+/// Gives the outputs of a series that has so many points.
+type Outputs = fn(usize) -> usize;
+
 pub fn run(report: &mut Report) {
     let usual = Backlog::usual(100);
     let (backlog, all) = (Backlog { length: usual.length / 2, ..usual }, usual.length / 2);
     let sliding = "window = { time = '100ms', step = '10ms' }\nselect = 'stddev(value) / max(value)'";
-    let cases = [
-        ("`where` that keeps all", "where = 'value >= 0'", all),
-        ("`where` that keeps 1%", "where = 'value >= 0 AND timestamp % 100 = 0'", all / 100),
-        ("`avg` of 100 points", "window.size = 100\nselect = 'avg(value)'", all / 100),
-        ("`stddev` and `max` of 100 ms, each 10 ms", sliding, all / 10 - 10),
-        ("A script that keeps 1%", "script = 's.js'", all / 100),
+    let late = format!("{GRACE}\n{THREE_RESULTS}");
+    let cases: [(_, _, Outputs, _); 7] = [
+        ("`where` that keeps all", "where = 'value >= 0'", |all| all, Target::None),
+        (
+            "`where` that keeps 1%",
+            "where = 'value >= 0 AND timestamp % 100 = 0'",
+            |all| all / 100,
+            Target::None,
+        ),
+        ("`avg` of 100 points", "window.size = 100\nselect = 'avg(value)'", |all| all / 100, Target::None),
+        ("`stddev` and `max` of 100 ms, each 10 ms", sliding, |all| all / 10 - 10, Target::None),
+        ("A script that keeps 1%", "script = 's.js'", |all| all / 100, Target::AtLeast(0.15)),
+        ("Three results of 100 ms, with `grace`", &late, |all| 3 * (all / 100 - 1), Target::AtLeast(0.33)),
+        (
+            "`where` with `latest` that keeps all",
+            "where = 'value + latest.s0 >= 0'",
+            |all| all,
+            Target::AtLeast(0.5),
+        ),
     ];
     report.rounds(|| {
         let plain = through(backlog, "", all).time;
-        cases.map(|(case, keys, outputs)| {
-            Row::rate(case, through(backlog, keys, outputs), plain, Target::None)
+        cases.map(|(case, keys, outputs, target)| {
+            Row::rate(case, through(backlog, keys, outputs(all)), plain, target)
         })
     });
-
-    report.rounds(|| {
-        let plain = through(backlog, "", all).time;
-        let late = through(backlog, &format!("{GRACE}\n{THREE_RESULTS}"), 3 * (all / 100 - 1));
-        let latest = through(backlog, "where = 'value + latest.s0 >= 0'", all);
-        [
-            Row::rate("Three results of 100 ms, with `grace`", late, plain, Target::AtLeast(0.33)),
-            Row::rate("`where` with `latest` that keeps all", latest, plain, Target::AtLeast(0.5)),
-        ]
+    for (case, keys, outputs, _) in cases {
+        report.growth(case, Backlog::WAYS, |factors| {
+            let backlog = Backlog::small(100, factors);
+            through(backlog, keys, outputs(backlog.length))
+        });
+    }
+    report.growth("A sliding window", ["steps in a window"], |[steps]| {
+        let keys = format!("window = {{ time = '{}ms', step = '10ms' }}\nselect = 'avg(value)'", 100 * steps);
+        through(Backlog::small(100, [1, 1, 10]), &keys, 500 - 10 * steps)
     });
     report.rounds(|| {
         let larger = Backlog { devices: 10 * backlog.devices, length: all / 10, ..backlog };

@@ -15,10 +15,12 @@ mod kafka;
 mod latency;
 mod logic;
 mod mqtt;
+mod outage;
 mod peers;
 mod plot;
 mod report;
 mod scale;
+mod steady;
 mod streams;
 #[path = "../../tests/suite/support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -29,10 +31,11 @@ use report::Report;
 
 type Group = (&'static str, fn(&mut Report));
 
-const GROUPS: [Group; 14] = [
+const GROUPS: [Group; 16] = [
+    ("mqtt", mqtt::run),
+    ("steady", steady::run),
     ("http", http::run),
     ("distant", distant::run),
-    ("mqtt", mqtt::run),
     ("streams", streams::run),
     ("iotdb", iotdb::run),
     ("history", history::run),
@@ -40,6 +43,7 @@ const GROUPS: [Group; 14] = [
     ("scale", scale::run),
     ("idle", idle::run),
     ("disk", disk::run),
+    ("outage", outage::run),
     ("kafka", kafka::run),
     ("workers", workers::run),
     ("cassandra", cassandra::run),
@@ -56,6 +60,7 @@ fn main() {
             run(&mut report);
         }
     }
+    report.print_growth();
     if let Some(path) = std::env::var_os("PLOT") {
         std::fs::write(path, plot::svg(&report.rows)).unwrap();
     }

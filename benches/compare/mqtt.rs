@@ -9,6 +9,8 @@ use crate::support::{Mosquitto, Point, Process, Publisher, Sidecar, assert_same_
 
 pub const FILTER: &str = "iot/#";
 pub const BATCH_SIZE: usize = 1000;
+/// The keys with which a trigger batches as the peers do: one request at a time, when it is full or after a second.
+pub const LIKE_THE_PEERS: &str = "batch_size = 1000\nlinger = '1s'\nqueue_number = 1";
 
 pub fn run(report: &mut Report) {
     let peers = Peer::named();
@@ -17,7 +19,8 @@ pub fn run(report: &mut Report) {
     {
         let load = Load::new(width, count, 100);
         report.rounds(|| {
-            let ours = load.through_afterwrite(servers(), &format!("batch_size = {BATCH_SIZE}"));
+            let ours = load.through_afterwrite(servers(), LIKE_THE_PEERS);
+            let by_default = load.through_afterwrite(servers(), &format!("batch_size = {BATCH_SIZE}"));
             let theirs = Vec::from_iter(peers.iter().map(|peer| (peer.name, load.through(servers(), peer))));
             let best = |figure: fn(&Run) -> f64| {
                 let best = theirs.iter().min_by(|(_, one), (_, other)| figure(one).total_cmp(&figure(other)));
@@ -26,23 +29,35 @@ pub fn run(report: &mut Report) {
             let Some((((cpu, cheapest), (memory, leanest)), (rate, fastest))) =
                 best(Run::cpu_per_million).zip(best(Run::mebibytes)).zip(best(|run| -run.rate()))
             else {
-                let case = format!("{case}, with no peer: set `TELEGRAF` or `NODE_RED`");
+                let case = format!("{case}, with no peer: set `TELEGRAF`, `NODE_RED` or `EKUIPER`");
                 return vec![Row::new(&case, "M points/s", [ours.rate(), f64::NAN], Target::None).at(ours)];
             };
-            vec![
-                Row::cpu(&format!("{cpu}: CPU"), [ours, cheapest], Target::AtMost(0.2)),
+            let mut rows = vec![
+                Row::cpu(&format!("{cpu}: CPU"), [ours, cheapest], Target::AtMost(0.1)),
                 Row::memory(&format!("{memory}: memory"), [ours, leanest], Target::AtMost(0.25)),
                 Row::rate(&format!("{rate}: rate"), ours, fastest.time, Target::AtLeast(1.0)),
-            ]
+                Row::cpu(
+                    "The same with the default `linger` and queues",
+                    [by_default, cheapest],
+                    Target::None,
+                ),
+            ];
+            for (name, run) in &theirs {
+                rows.push(Row::cpu(&format!("{case}: {name} beside afterwrite"), [*run, ours], Target::None));
+            }
+            rows
         });
     }
+    report.growth("MQTT", ["messages", "points in a message", "devices"], |[count, width, devices]| {
+        Load::new(100 * width, 2000 * count, 100 * devices).through_afterwrite(servers(), LIKE_THE_PEERS)
+    });
 }
 
 /// Rows of some devices in turn. Each row's timestamp is its number.
 pub struct Load {
     devices: usize,
-    rows: Vec<Vec<f64>>,
-    messages: Vec<(String, String)>,
+    pub rows: Vec<Vec<f64>>,
+    pub messages: Vec<(String, String)>,
 }
 
 impl Load {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Process, free_port, project};
+use crate::support::{Process, free_port, listed, project};
 
 pub struct Peer {
     pub name: &'static str,
@@ -26,6 +26,7 @@ impl Peer {
         let all = [
             ("Telegraf", "TELEGRAF", "--non-strict-env-handling --config telegraf.conf"),
             ("Node-RED", "NODE_RED", "--userDir . --settings node-red.json --no-telemetry flows.json"),
+            ("eKuiper", "EKUIPER", ""),
         ];
         let peer = |(name, variable, arguments)| {
             Some(Self { name, program: std::env::var_os(variable)?, arguments })
@@ -46,10 +47,6 @@ impl Peer {
     }
 
     pub fn start(&self, dir: &Path, Job { broker, receiver, batch_messages, format }: Job) -> Process {
-        for file in crate::support::listed(&project("benches/compare/peers")) {
-            std::fs::copy(&file, dir.join(file.file_name().unwrap())).unwrap();
-        }
-        let mut command = Command::new(&self.program);
         let variables = [
             ("PORT", free_port().into()),
             ("BROKER", broker.into()),
@@ -58,9 +55,30 @@ impl Peer {
             // Go trades memory for speed.
             ("GOGC", 400),
         ];
-        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", dir);
-        command.envs(variables.map(|(name, value)| (name, value.to_string())));
-        command.env("FORMAT", format).env("ENDPOINT", format!("http://127.0.0.1:{receiver}/in"));
-        Process::start(command.current_dir(dir).args(self.arguments.split(' ')))
+        let mut variables = Vec::from_iter(variables.map(|(name, value)| (name, value.to_string())));
+        variables
+            .extend([("FORMAT", format.into()), ("ENDPOINT", format!("http://127.0.0.1:{receiver}/in"))]);
+        copy_filled_in(&project("benches/compare/peers"), dir, &variables);
+        let mut command = Command::new(&self.program);
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.envs(variables).env("HOME", dir).env("KuiperBaseKey", dir);
+        Process::start(command.current_dir(dir).args(self.arguments.split_whitespace()))
+    }
+}
+
+/// Copies a folder of configurations, with each `${NAME}` replaced by its value.
+fn copy_filled_in(from: &Path, to: &Path, variables: &[(&str, String)]) {
+    std::fs::create_dir_all(to).unwrap();
+    for path in listed(from) {
+        let copy = to.join(path.file_name().unwrap());
+        if path.is_dir() {
+            copy_filled_in(&path, &copy, variables);
+            continue;
+        }
+        let mut text = std::fs::read_to_string(&path).unwrap();
+        for (name, value) in variables {
+            text = text.replace(&format!("${{{name}}}"), value);
+        }
+        std::fs::write(copy, text).unwrap();
     }
 }

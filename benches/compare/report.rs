@@ -101,15 +101,20 @@ impl fmt::Display for Row {
     }
 }
 
+/// At ten times the size, a point may cost this many times the CPU. Whatever is quadratic tends to 10.
+const MAX_GROWTH: f64 = 1.5;
+
 pub struct Report {
     pub rows: Vec<Row>,
+    /// The lines of the table of growth.
+    growth: Vec<String>,
 }
 
 impl Report {
     pub fn begin() -> Self {
         println!("| Case | Unit | afterwrite | Baseline | Ratio | Target | CPU s per million | Peak MiB |");
         println!("|---|---|---|---|---|---|---|---|");
-        Self { rows: Vec::new() }
+        Self { rows: Vec::new(), growth: Vec::new() }
     }
 
     /// Measures `ROUNDS` times, and adds each row from the round in which its ratio was the median.
@@ -120,6 +125,30 @@ impl Report {
             rows.sort_by(|one, other| one.ratio().total_cmp(&other.ratio()));
             self.add(rows[rows.len() / 2].clone());
         }
+    }
+
+    /// Measures a case at a small size, and then at ten times that along each of the `ways` in turn. `measure`
+    /// gets the factor for each way.
+    pub fn growth<const N: usize>(
+        &mut self,
+        case: &str,
+        ways: [&str; N],
+        mut measure: impl FnMut([usize; N]) -> Run,
+    ) {
+        let small = measure([1; N]).cpu_per_million();
+        let ratios = ways.map(|way| {
+            let ratio =
+                measure(ways.map(|other| if other == way { 10 } else { 1 })).cpu_per_million() / small;
+            if ratio <= MAX_GROWTH { format!("{way} {ratio:.1}") } else { format!("**{way} {ratio:.1}**") }
+        });
+        self.growth.push(format!("| {case} | {} |", ratios.join(", ")));
+    }
+
+    pub fn print_growth(&self) {
+        println!(
+            "\n| Case | CPU for a point at ten times the size, as a ratio |\n|---|---|\n{}",
+            self.growth.join("\n")
+        );
     }
 
     pub fn add(&mut self, row: Row) {

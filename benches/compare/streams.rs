@@ -5,13 +5,11 @@ use std::io::Write;
 
 use prost::encoding::{bytes, double, string, uint32, uint64};
 
-use crate::mqtt::{BATCH_SIZE, FILTER, measure, servers};
+use crate::mqtt::{BATCH_SIZE, FILTER, LIKE_THE_PEERS, measure, servers};
 use crate::peers::{Job, Peer};
 use crate::report::{Report, Row, Run, Target};
 use crate::support::{Point, Sidecar};
 
-const DEVICES: usize = 1000;
-const ROWS: usize = 100_000;
 const NAMES: [&str; 5] = ["temperature", "humidity", "pressure", "voltage", "power"];
 const BY_TOPIC: &str = "key = 'topic(2)'";
 const SCRIPT: &str = "const NAMES = ['temperature', 'humidity', 'pressure', 'voltage', 'power'];
@@ -22,6 +20,21 @@ function decode(bytes) {
 
 type Reading = [f64; NAMES.len()];
 type Messages = Vec<(String, Vec<u8>)>;
+
+/// Rows that some devices send in turn.
+struct Readings {
+    devices: usize,
+    rows: Vec<Reading>,
+}
+
+impl Readings {
+    fn new(count: usize, devices: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(1);
+        // Never whole, since Telegraf writes those without a point.
+        let rows = (0..count).map(|_| NAMES.map(|_| f64::from(rng.u16(..) | 1) / 100.0));
+        Self { devices, rows: rows.collect() }
+    }
+}
 
 /// The readings in one format.
 struct Load {
@@ -34,9 +47,7 @@ struct Load {
 }
 
 pub fn run(report: &mut Report) {
-    let mut rng = fastrand::Rng::with_seed(1);
-    // Never whole, since Telegraf writes those without a point.
-    let rows = Vec::from_iter((0..ROWS).map(|_| NAMES.map(|_| f64::from(rng.u16(..) | 1) / 100.0)));
+    let rows = Readings::new(50_000, 1000);
     let [json, line, others @ ..] = loads(&rows);
     if let Some(telegraf) = Peer::telegraf_with_parser() {
         for (load, parser, target) in [(&json, "json", Target::AtMost(0.2)), (&line, "influx", Target::None)]
@@ -62,6 +73,12 @@ pub fn run(report: &mut Report) {
         };
         Vec::from_iter([&line].into_iter().chain(&others).map(row))
     });
+    for (number, format) in [&json, &line].into_iter().chain(&others).enumerate() {
+        report.growth(&format!("Stream of {}", format.name), ["messages", "devices"], |[count, devices]| {
+            let readings = Readings::new(4000 * count, 200 * devices);
+            loads(&readings)[number].through_afterwrite(&readings)
+        });
+    }
 }
 
 /// Writes a row as text, with `pair` for each name and value.
@@ -69,14 +86,15 @@ fn joined(row: &Reading, pair: impl Fn(&str, f64) -> String) -> String {
     Vec::from_iter(NAMES.iter().zip(row).map(|(name, value)| pair(name, *value))).join(",")
 }
 
-fn loads(rows: &[Reading]) -> [Load; 9] {
+fn loads(readings: &Readings) -> [Load; 9] {
+    let Readings { devices, rows } = readings;
     let load = |name, keys: &str, payload: &dyn Fn(&Reading) -> Vec<u8>| Load {
         name,
         keys: format!("{BY_TOPIC}\n{keys}"),
         messages: rows
             .iter()
             .enumerate()
-            .map(|(number, row)| (format!("iot/d{}", number % DEVICES), payload(row)))
+            .map(|(number, row)| (format!("iot/d{}", number % devices), payload(row)))
             .collect(),
         further_points: 0,
     };
@@ -96,7 +114,7 @@ fn loads(rows: &[Reading]) -> [Load; 9] {
         NAMES
             .iter()
             .zip(row)
-            .map(move |(name, value)| (format!("iot/d{}/{name}", number % DEVICES), value.to_string().into()))
+            .map(move |(name, value)| (format!("iot/d{}/{name}", number % devices), value.to_string().into()))
     });
     [
         load("JSON with topic keys", "", &json),
@@ -114,8 +132,8 @@ fn loads(rows: &[Reading]) -> [Load; 9] {
         Load {
             name: "Sparkplug B",
             keys: "format = 'sparkplug'".into(),
-            messages: sparkplug(rows),
-            further_points: DEVICES,
+            messages: sparkplug(readings),
+            further_points: *devices,
         },
         Load {
             messages: bare.collect(),
@@ -126,9 +144,9 @@ fn loads(rows: &[Reading]) -> [Load; 9] {
 }
 
 /// Makes each device an edge node, whose first row is its birth. Data has only aliases.
-fn sparkplug(rows: &[Reading]) -> Messages {
+fn sparkplug(Readings { devices, rows }: &Readings) -> Messages {
     let message = |(number, row): (usize, &Reading)| {
-        let seq = (number / DEVICES) as u64;
+        let seq = (number / devices) as u64;
         let mut payload = Vec::new();
         uint64::encode(1, &seq.saturating_add(1), &mut payload);
         for (alias, (name, value)) in (0..).zip(NAMES.iter().zip(row)) {
@@ -143,7 +161,7 @@ fn sparkplug(rows: &[Reading]) -> Messages {
         }
         uint64::encode(3, &(seq % 256), &mut payload);
         (
-            format!("iot/spBv1.0/g/{}/d{}", if seq == 0 { "NBIRTH" } else { "NDATA" }, number % DEVICES),
+            format!("iot/spBv1.0/g/{}/d{}", if seq == 0 { "NBIRTH" } else { "NDATA" }, number % devices),
             payload,
         )
     };
@@ -151,26 +169,22 @@ fn sparkplug(rows: &[Reading]) -> Messages {
 }
 
 impl Load {
-    fn points(&self) -> usize {
-        ROWS * NAMES.len() + self.further_points
+    fn points(&self, readings: &Readings) -> usize {
+        readings.rows.len() * NAMES.len() + self.further_points
     }
 
-    fn through_afterwrite(&self, rows: &[Reading]) -> Run {
+    fn through_afterwrite(&self, rows: &Readings) -> Run {
         let (broker, counter) = servers();
         let stream = format!("[streams.s]\n{}datasource = '{FILTER}'\n{}\n", broker.url(), self.keys);
-        let sidecar = Sidecar::new(&Sidecar::route(
-            &stream,
-            &counter.receiver.sink(),
-            &format!("batch_size = {BATCH_SIZE}"),
-        ));
+        let sidecar = Sidecar::new(&Sidecar::route(&stream, &counter.receiver.sink(), LIKE_THE_PEERS));
         sidecar.add_script("doubles.js", SCRIPT);
         let (run, sample) =
-            measure(&broker, &counter, sidecar.started().process(), &self.messages, self.points());
+            measure(&broker, &counter, sidecar.started().process(), &self.messages, self.points(rows));
         assert_were_sent(&sample, rows);
         run
     }
 
-    fn through(&self, peer: &Peer, format: &'static str, rows: &[Reading]) -> Run {
+    fn through(&self, peer: &Peer, format: &'static str, rows: &Readings) -> Run {
         let ((broker, counter), dir) = (servers(), tempfile::tempdir().unwrap());
         let job = Job {
             broker: broker.port,
@@ -179,16 +193,16 @@ impl Load {
             format,
         };
         let (run, sample) =
-            measure(&broker, &counter, &mut peer.start(dir.path(), job), &self.messages, self.points());
+            measure(&broker, &counter, &mut peer.start(dir.path(), job), &self.messages, self.points(rows));
         assert_were_sent(&sample, rows);
         run
     }
 }
 
 /// Checks that each point has a value which its device has sent for that measurement.
-fn assert_were_sent(sample: &[Point], rows: &[Reading]) {
+fn assert_were_sent(sample: &[Point], Readings { devices, rows }: &Readings) {
     let readings = rows.iter().enumerate().flat_map(|(number, row)| {
-        NAMES.iter().zip(row).map(move |(name, value)| format!("d{} {name} {value}", number % DEVICES))
+        NAMES.iter().zip(row).map(move |(name, value)| format!("d{} {name} {value}", number % devices))
     });
     let sent: HashSet<String> = readings.collect();
     for Point { device, measurement, value, .. } in

@@ -69,8 +69,12 @@ pub fn run(report: &mut Report) {
     let (kafka, backlog) = (Kafka::start(), Backlog::usual(100));
     let (hub, points) = (Hub::new(&kafka), backlog.points());
     hub.fill(backlog);
-    // This run only warms the broker up.
-    hub.read(&hub.config(true, WINDOWS), points, points / 100);
+    // These runs also warm the broker up.
+    report.growth("A worker with `state_topic`: windows", Backlog::WAYS, |factors| {
+        let (hub, backlog) = (Hub::new(&kafka), Backlog::small(100, factors));
+        hub.fill(backlog);
+        hub.read(&hub.config(true, WINDOWS), backlog.points(), backlog.points() / 100)
+    });
     for (case, trigger, outputs) in
         [("forwarding", "batch_size = 1000", points), ("windows", WINDOWS, points / 100)]
     {
