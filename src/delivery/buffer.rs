@@ -26,6 +26,9 @@ const KEPT_BYTES: usize = 256;
 /// Memory of this size comes from the kernel, page by page, so it is worth keeping for a moment.
 const COSTLY_BYTES: usize = 256 << 10;
 
+/// A row with more columns than this is queued at once, even if that takes the queue past `queue_size`.
+const MIN_WIDE_ROW: usize = 1000;
+
 /// The most entries in `last_rows`. With more devices than this in one queue, some rows that are rounded to
 /// one timestamp go unnoticed.
 const MAX_LAST_ROWS: usize = 4096;
@@ -308,13 +311,18 @@ impl QueueBuffer {
     ) -> Option<Position> {
         let keeps_rows = template.style.format == Format::Changes;
         let width = if keeps_rows { offer.batch.width().max(1) as u32 } else { 1 };
+        let mut settings = self.settings;
+        // Each call walks all of the batch's columns, so taking a wide row bit by bit would be quadratic.
+        if offer.columns.len() > settings.size.max(MIN_WIDE_ROW) {
+            settings.size = self.len() + offer.columns.len();
+        }
         let mut bytes = self.bytes();
         let mut next = offer.from;
         let mut row_end = 0;
         let take_point = |cell: u32, len: usize| {
             let continues_row = cell < row_end;
             if !continues_row {
-                if is_full(&self.settings, self.points.len(), bytes) || bytes >= max_bytes {
+                if is_full(&settings, self.points.len(), bytes) || bytes >= max_bytes {
                     return ControlFlow::Break(());
                 }
                 if keeps_rows {

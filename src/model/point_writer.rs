@@ -12,6 +12,10 @@ const MAX_TEXT_LEN: usize = 64 << 10;
 /// possible, since expressions read a row's other columns.
 const MAX_ROW_FACTOR: usize = 2;
 
+/// The most cells in a batch of one row. A wide row that is cut would give batches whose lists of measurements never
+/// repeat, and what is cached for each list would be of no use.
+const MAX_ROW_CELLS: usize = 100_000;
+
 /// The most columns that are searched by comparing their names.
 const MAX_UNINDEXED: usize = 32;
 
@@ -170,7 +174,8 @@ impl PointWriter {
         let is_same_row = self.times.last() == Some(&timestamp);
         let is_sparse = cells > 8 * self.points + 64 && !is_same_row;
         let factor = if is_same_row { MAX_ROW_FACTOR } else { 1 };
-        is_sparse || cells >= factor * MAX_CELLS || self.text_len >= factor * MAX_TEXT_LEN
+        let max_cells = if is_same_row && self.times.len() == 1 { MAX_ROW_CELLS } else { factor * MAX_CELLS };
+        is_sparse || cells >= max_cells || self.text_len >= factor * MAX_TEXT_LEN
     }
 
     /// Adds a value to a column. Starts a new row unless the value follows the last point within its row.

@@ -146,7 +146,7 @@ fn a_promise_job_of_a_failed_call_does_not_run() {
           if (p.value == 1) { Promise.resolve().then(() => { runs++; Math.hypot(1) }); throw 'early' }
           emit({ ...p, value: runs + Math.hypot(3, 4) })
         }";
-    assert_eq!(Rig::script("", script).write_times([1, 2]).take(&["value"])[1], json!([5.0]));
+    assert_eq!(Rig::script("", script).write_times([1, 2]).take(&["value"])[1], json!(5.0));
 }
 
 #[test]
