@@ -426,6 +426,17 @@ impl KafkaReader {
             .timestamp()
             .to_millis()
             .map_or_else(|| clock_at(SystemTime::now()), |ms| ms.saturating_mul(1000));
+        if state.as_ref().is_some_and(|state| state.has_taken(*partition_id, record.offset(), time)) {
+            info!(
+                topic,
+                partition,
+                offset = record.offset(),
+                "Kafka has given a record again, which is passed over"
+            );
+            // The cache is for the partition of the last acknowledgement, and this record adds none.
+            *partition_id = PartitionId::default();
+            return Ok(true);
+        }
         let payload = record.payload().unwrap_or_default();
         let message = Incoming {
             message: stream::Message { topic, key: record.key(), arrival: time, payload },
@@ -437,7 +448,7 @@ impl KafkaReader {
         };
         member.runtime.block_on(inbox.take(message))?;
         if let Some(state) = &mut state {
-            state.took(*partition_id, next);
+            state.took(*partition_id, next, time);
         }
         self.check_key(record);
         if is_same_partition && let Some(last) = inbox.acks().last_mut() {

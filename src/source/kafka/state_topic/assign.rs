@@ -157,6 +157,7 @@ impl StateTopic {
             prefix,
             lineage: commit.map_or_else(|| fastrand::u64(..), |commit| commit.lineage),
             next,
+            latest_time: None,
             at_barrier: None,
             committed: next,
             has_committed: false,

@@ -30,7 +30,7 @@ use super::Settings;
 use super::member::KafkaConsumer;
 use crate::journal::Checkpoints;
 use crate::lease::{Leases, Session};
-use crate::model::PartitionId;
+use crate::model::{Micros, PartitionId};
 use crate::store::{DeadLetters, Store};
 use crate::throttle::Throttle;
 use partition::OwnedPartition;
@@ -143,10 +143,20 @@ impl StateTopic {
         self.owned.iter().find(|owned| owned.is(topic, partition)).map(|owned| owned.lease.id)
     }
 
-    /// Records that all of a lease's records before `next` are taken.
-    pub fn took(&mut self, lease: PartitionId, next: i64) {
+    /// Whether a lease has taken the record with this offset and time already, so that its state must not count it.
+    ///
+    /// The library pauses partitions for a rebalance from another thread, and then can give out its last record again.
+    /// A log that was cut back repeats offsets too, but with later times.
+    pub fn has_taken(&self, lease: PartitionId, offset: i64, time: Micros) -> bool {
+        let owned = self.owned.iter().find(|owned| owned.lease.id == lease);
+        owned.is_some_and(|owned| offset < owned.next && Some(time) <= owned.latest_time)
+    }
+
+    /// Records that all of a lease's records before `next` are taken, of which the last has this time.
+    pub fn took(&mut self, lease: PartitionId, next: i64, time: Micros) {
         if let Some(owned) = self.owned.iter_mut().find(|owned| owned.lease.id == lease) {
             owned.next = next;
+            owned.latest_time = owned.latest_time.max(Some(time));
         }
     }
 
