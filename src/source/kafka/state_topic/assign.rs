@@ -157,7 +157,7 @@ impl StateTopic {
             prefix,
             lineage: commit.map_or_else(|| fastrand::u64(..), |commit| commit.lineage),
             next,
-            latest_time: None,
+            last_record: None,
             at_barrier: None,
             committed: next,
             has_committed: false,

@@ -4,6 +4,7 @@
 //! `transaction`. `records` has the format, `cache` the copy in `data_dir`, and `topic` the checks at the start.
 //! `read_ahead` keeps a hand-over short. All of it runs on the thread that polls, apart from the transaction.
 
+mod arrival;
 mod assign;
 mod cache;
 mod partition;
@@ -30,9 +31,10 @@ use super::Settings;
 use super::member::KafkaConsumer;
 use crate::journal::Checkpoints;
 use crate::lease::{Leases, Session};
-use crate::model::{Micros, PartitionId};
+use crate::model::PartitionId;
 use crate::store::{DeadLetters, Store};
 use crate::throttle::Throttle;
+pub(super) use arrival::{Arrival, RecordId};
 use partition::OwnedPartition;
 use read_ahead::ReadAhead;
 use round::Round;
@@ -143,20 +145,19 @@ impl StateTopic {
         self.owned.iter().find(|owned| owned.is(topic, partition)).map(|owned| owned.lease.id)
     }
 
-    /// Whether a lease has taken the record with this offset and time already, so that its state must not count it.
-    ///
-    /// The library pauses partitions for a rebalance from another thread, and then can give out its last record again.
-    /// A log that was cut back repeats offsets too, but with later times.
-    pub fn has_taken(&self, lease: PartitionId, offset: i64, time: Micros) -> bool {
-        let owned = self.owned.iter().find(|owned| owned.lease.id == lease);
-        owned.is_some_and(|owned| offset < owned.next && Some(time) <= owned.latest_time)
+    /// Returns how a record relates to the last one that its lease has taken.
+    pub fn arrival(&self, lease: PartitionId, record: RecordId) -> Arrival {
+        Arrival::of(
+            record,
+            self.owned.iter().find(|owned| owned.lease.id == lease).and_then(|owned| owned.last_record),
+        )
     }
 
-    /// Records that all of a lease's records before `next` are taken, of which the last has this time.
-    pub fn took(&mut self, lease: PartitionId, next: i64, time: Micros) {
+    /// Records that a lease has taken all records up to this one.
+    pub fn took(&mut self, lease: PartitionId, record: RecordId) {
         if let Some(owned) = self.owned.iter_mut().find(|owned| owned.lease.id == lease) {
-            owned.next = next;
-            owned.latest_time = owned.latest_time.max(Some(time));
+            owned.next = record.offset + 1;
+            owned.last_record = Some(record);
         }
     }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use serde_bytes::Bytes;
 use tracing::{info, warn};
 
+use super::arrival::RecordId;
 use super::cache::Cache;
 use super::records::{ChangeSet, Changes, DECODER, LETTERS, Records, each_row};
 use super::transaction::PartitionCommit;
 use crate::journal::Checkpoints;
 use crate::lease::{Lease, StageSnapshot};
-use crate::model::Micros;
 use crate::store::{DeadLetters, StateRows, StoredLetter};
 
 /// The longest key of a stage's state that fits into a record, beside a chunk of its value.
@@ -86,8 +86,8 @@ pub struct OwnedPartition {
     pub lineage: u64,
     /// The offset after the last record that was taken.
     pub next: i64,
-    /// The latest time among the records that this lease has taken.
-    pub latest_time: Option<Micros>,
+    /// The last record that this lease has taken.
+    pub last_record: Option<RecordId>,
     /// The offset as of the barrier of the round that is under way, if the partition is part of that.
     pub at_barrier: Option<i64>,
     /// The offset that the group has.

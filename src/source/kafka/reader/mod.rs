@@ -1,36 +1,35 @@
 //! Polls Kafka on a thread of its own, and starts a new consumer after a failure that the library gives up
 //! on.
 
+mod records;
+mod watermark;
+
 use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail};
-use futures_util::FutureExt;
+use anyhow::anyhow;
 use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::consumer::{CommitMode, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{BorrowedMessage, Message};
+use rdkafka::error::KafkaError;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{Span, info, warn};
 
+use self::watermark::EndOffsetPoller;
 use super::Settings;
-use super::end_offsets::{EndOffsets, begin_at_end};
+use super::end_offsets::begin_at_end;
 use super::member::{GroupMember, KafkaConsumer, PartitionOffset};
 use super::metrics::GroupMetrics;
 use super::positions::Positions;
 use super::state_topic::{LocalPast, MAX_HAND_OVER, NoInput, StateTopic, StateTopicSetup};
-use crate::codec::stream;
-use crate::metrics::{BrokerMetrics, Health, Warning};
-use crate::model::{PartitionId, clock_at};
+use crate::metrics::{BrokerMetrics, Health};
 use crate::net::{self, Address, kafka};
-use crate::source::{Connected, Decoder, FirstAttempt, Inbox, Incoming, SourceContext, Start, Unavailable};
+use crate::source::{Connected, Decoder, FirstAttempt, Inbox, SourceContext, Start, Unavailable};
 use crate::throttle::Throttle;
 
 /// How long a poll waits for records when all is synced.
@@ -42,8 +41,6 @@ const COMMIT_POLL: Duration = Duration::from_millis(10);
 /// How long the reader waits for the journal before it pauses the partitions. Pausing discards what was
 /// fetched ahead, so a short wait does without.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
-/// The time between end-offset polls, unless a timer or a rebalance needs one sooner.
-const END_OFFSETS_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the consumer has for its last commit and for leaving the group.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -66,27 +63,6 @@ pub struct KafkaReader {
     first_attempt: FirstAttempt,
     /// Limits the log lines about failures.
     warnings: Throttle,
-}
-
-/// The state of the end-offset polls, which run one at a time, each on a thread of its own.
-#[derive(Default)]
-struct EndOffsetPoller {
-    running: Option<JoinHandle<anyhow::Result<EndOffsets>>>,
-    /// When the last poll began, and after how many rebalances.
-    began: Option<(Instant, u64)>,
-    /// Whether a timer is waiting for the watermark to advance.
-    is_asked_for: bool,
-    /// The oldest result whose records are not all read.
-    open: Option<EndOffsets>,
-}
-
-impl EndOffsetPoller {
-    /// Whether it is time for another poll, given how many rebalances have happened by now.
-    fn is_due(&self, rebalances: u64) -> bool {
-        let Some((began, rebalances_then)) = self.began else { return true };
-        let interval = if self.is_asked_for { IDLE_POLL } else { END_OFFSETS_INTERVAL };
-        rebalances_then != rebalances || began.elapsed() > interval
-    }
 }
 
 /// Returns the key of the checkpoint that says that the group has begun to read the topic.
@@ -367,178 +343,6 @@ impl KafkaReader {
         state.advance(client, false)
     }
 
-    /// Waits up to `wait` for a record, and then takes those that are available, until the group is full.
-    fn take_available(&mut self, client: &KafkaConsumer, mut wait: Duration) -> anyhow::Result<()> {
-        let mut partition_id = PartitionId::default();
-        while let Some(polled) = client.poll(wait) {
-            wait = Duration::ZERO;
-            match polled {
-                Ok(record) => {
-                    let has_room = self.take(&record, &mut partition_id, client.context())?;
-                    if !has_room {
-                        break;
-                    }
-                }
-                Err(KafkaError::MessageConsumptionFatal(_)) => {
-                    bail!("{}", client.client().fatal_error().map(|(_, reason)| reason).unwrap_or_default())
-                }
-                Err(cause) => {
-                    let member = client.context();
-                    let reason = member.reporter.explain(&cause);
-                    if is_refused_join(&cause) && !member.has_joined.load(Relaxed) {
-                        *member.refusal.lock() = Some(reason.clone());
-                        self.report_health(Err(anyhow!(reason)));
-                    } else {
-                        self.report_failure(&reason);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Passes a record to the inbox, and notes its offset. Returns whether the group has room for more.
-    ///
-    /// `partition_id` caches the partition of the record before.
-    fn take(
-        &self,
-        record: &BorrowedMessage<'_>,
-        partition_id: &mut PartitionId,
-        member: &GroupMember,
-    ) -> anyhow::Result<bool> {
-        let mut state = member.state.as_ref().map(Mutex::lock);
-        let mut inbox = self.inbox.lock();
-        let topic = record.topic();
-        let partition = record.partition();
-        let next = record.offset() + 1;
-        let is_its_own = |offset: &PartitionOffset| offset.is_of(topic, partition);
-        let is_same_partition = inbox.acks().last().is_some_and(is_its_own);
-        if !is_same_partition || *partition_id == PartitionId::default() {
-            *partition_id = match &state {
-                // A partition without a lease could not be restored, which the reader is about to learn.
-                Some(state) if state.lease_of(topic, partition).is_none() => return Ok(false),
-                Some(state) => state.lease_of(topic, partition).unwrap_or_default(),
-                None => PartitionId::of(&self.source, topic, partition),
-            };
-        }
-        // Use the record's own time, so that a stream's points keep theirs when it is read again.
-        let time = record
-            .timestamp()
-            .to_millis()
-            .map_or_else(|| clock_at(SystemTime::now()), |ms| ms.saturating_mul(1000));
-        if state.as_ref().is_some_and(|state| state.has_taken(*partition_id, record.offset(), time)) {
-            info!(
-                topic,
-                partition,
-                offset = record.offset(),
-                "Kafka has given a record again, which is passed over"
-            );
-            // The cache is for the partition of the last acknowledgement, and this record adds none.
-            *partition_id = PartitionId::default();
-            return Ok(true);
-        }
-        let payload = record.payload().unwrap_or_default();
-        let message = Incoming {
-            message: stream::Message { topic, key: record.key(), arrival: time, payload },
-            shared: None,
-            len: payload.len(),
-            can_come_again: true,
-            partition_id: *partition_id,
-            is_redelivered: false,
-        };
-        member.runtime.block_on(inbox.take(message))?;
-        if let Some(state) = &mut state {
-            state.took(*partition_id, next, time);
-        }
-        self.check_key(record);
-        if is_same_partition && let Some(last) = inbox.acks().last_mut() {
-            last.next = next;
-        } else {
-            PartitionOffset { topic: topic.into(), partition, next }.replace_in(inbox.acks());
-        }
-        Ok(!inbox.is_group_full())
-    }
-
-    /// Reports a stream without a KEY whose records have different keys, since their devices are merged.
-    fn check_key(&self, record: &BorrowedMessage<'_>) {
-        if let Some(stream) = self
-            .settings
-            .stream
-            .as_ref()
-            .filter(|stream| !stream.has_devices() && stream.measurement.is_none())
-            && let Some(key) = record.key()
-            && self.first_key.get_or_init(|| key.into()) != key
-        {
-            self.metrics.source.warnings.report(Warning::MissingKey, 1, || {
-                format!(
-                    "root.{}, which has no KEY though its records' keys differ; meta(key) is that key",
-                    stream.name
-                )
-            });
-        }
-    }
-
-    /// Drives the end-offset polls, and advances the watermark to a poll's time once all that the brokers had
-    /// by then is read.
-    fn poll_end_offsets(
-        &mut self,
-        client: &Arc<KafkaConsumer>,
-        poller: &mut EndOffsetPoller,
-    ) -> anyhow::Result<()> {
-        let member = client.context();
-        let rebalances = member.rebalances.load(Relaxed);
-        let is_current = |end_offsets: &EndOffsets| {
-            end_offsets.rebalances == rebalances && member.has_joined.load(Relaxed)
-        };
-        poller.open.take_if(|end_offsets| !is_current(end_offsets));
-        if let Some(ended) = poller.running.take_if(|running| running.is_finished()) {
-            match ended.join().ok().context("a poll of the end offsets failed")? {
-                Ok(end_offsets) => {
-                    member.reporter.clear();
-                    member.metrics.lag.set(end_offsets.unread(client)?);
-                    let problem = match &end_offsets.missing_topic {
-                        Some(topic) => Some(format!("there is no topic {topic}")),
-                        None => {
-                            member.refusal.lock().clone().or_else(|| member.state.as_ref()?.lock().failure())
-                        }
-                    };
-                    match problem {
-                        Some(problem) => self.report_health(Err(anyhow!(problem))),
-                        None => self.report_health(Ok(())),
-                    }
-                    if is_current(&end_offsets) {
-                        if member.state.is_none() {
-                            self.positions.begin(client, end_offsets.starts())?;
-                            self.positions.follow(client)?;
-                        }
-                        member.watermark.assign(end_offsets.assignment.clone());
-                        poller.open = Some(end_offsets.after(poller.open.take()));
-                    }
-                }
-                Err(cause) => {
-                    member.watermark.down();
-                    self.report_health(Err(explained(client, cause)));
-                }
-            }
-        }
-        if let Some(end_offsets) =
-            poller.open.take_if(|end_offsets| end_offsets.unread(client).is_ok_and(|unread| unread == 0))
-        {
-            member.watermark.caught_up_to(end_offsets.time);
-        }
-        poller.is_asked_for |= member.watermark.asked().now_or_never().is_some();
-        if poller.is_due(rebalances) && poller.running.is_none() {
-            let client = client.clone();
-            let source = self.source.clone();
-            let topics = self.settings.topics.clone();
-            let poll = move || EndOffsets::take(&client, &source, &topics);
-            poller.running = Some(std::thread::Builder::new().spawn(poll)?);
-            poller.began = Some((Instant::now(), rebalances));
-            poller.is_asked_for = false;
-        }
-        Ok(())
-    }
-
     /// Sets the source's health and its connection from an outcome, and ends the first attempt.
     fn report_health(&mut self, state: anyhow::Result<()>) {
         self.metrics.source.health.set(Health::up_if(state.is_ok()));
@@ -556,20 +360,6 @@ impl KafkaReader {
             warn!(cause, "cannot read from Kafka; trying again");
         }
     }
-}
-
-/// Whether the error says that the group does not let this member join.
-fn is_refused_join(error: &KafkaError) -> bool {
-    matches!(
-        error.rdkafka_error_code(),
-        Some(
-            Code::InvalidSessionTimeout
-                | Code::InconsistentGroupProtocol
-                | Code::InvalidGroupId
-                | Code::GroupAuthorizationFailed
-                | Code::GroupMaxSizeReached
-        )
-    )
 }
 
 /// Replaces a Kafka error with the reporter's explanation of it. Other errors stay as they are.
