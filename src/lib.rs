@@ -8,6 +8,7 @@
 #![deny(clippy::indexing_slicing)]
 
 mod admin;
+mod bounded_cache;
 mod cli;
 mod codec;
 mod config;

@@ -99,4 +99,14 @@ pub fn run(report: &mut Report) {
     ] {
         report.add(Row::new(case, "MB a day", figures, Target::AtMost(limit)));
     }
+    drop(cases);
+
+    let windows = config("", "window = { time = '1h', step = '1s' }\nselect = 'avg(value)'");
+    report.growth_of("Sliding windows: disk writes for a point", ["length"], |[length]| {
+        let mut case = Case::start(&windows);
+        let seconds = HOUR * length as i64 / 5;
+        (0..seconds).for_each(|second| case.write_second(second));
+        case.sidecar.wait_for_metric("trigger_points_in_total", 300 * seconds as usize);
+        case.sidecar.process().io("write_bytes") as f64 / seconds as f64
+    });
 }

@@ -20,4 +20,13 @@ pub fn run(report: &mut Report) {
     let mebibytes = sidecar.process().memory("VmRSS") as f64 / f64::from(1 << 20);
     report.add(Row::new("Idle: memory, beside its limit", "MiB", [mebibytes, 12.0], Target::AtMost(1.0)));
     report.add(Row::new("Idle: CPU, beside its limit", "% of a core", [percent, 0.5], Target::AtMost(1.0)));
+
+    report.growth_of("A start and 5 idle seconds: CPU for a trigger", ["triggers"], |[factor]| {
+        let triggers = 100 * factor;
+        let trigger = |number| format!("[triggers.t{number}]\npath = 'root.g{number}'\nsinks = ['out']\n");
+        let more = String::from_iter((0..triggers).map(trigger));
+        let mut sidecar = Sidecar::forwarding(&counter.receiver.sink(), &more).started();
+        std::thread::sleep(Duration::from_secs(5));
+        sidecar.process().cpu_time_with_children().as_secs_f64() / triggers as f64
+    });
 }

@@ -8,9 +8,10 @@ use crate::counter::Counter;
 use crate::report::{Report, Row, Run, Target};
 use crate::support::{DataNode, Iotdb, Sidecar, printed, project, setting, wait_until};
 
-/// Of 100 rows and 10 measurements.
+/// How many tablets a load has.
 const TABLETS: usize = 5000;
-const POINTS: usize = TABLETS * 1000;
+/// A tablet has 100 rows of 10 measurements.
+const POINTS_A_TABLET: usize = 1000;
 const WARM_UP_ROUNDS: usize = 3;
 
 struct Bench<'a> {
@@ -38,7 +39,7 @@ pub fn run(report: &mut Report) {
 
     // The JVM's pace wanders, so each way is given its median time.
     let rounds = (0..WARM_UP_ROUNDS + 2 * setting("ROUNDS", 3) + 1)
-        .map(|_| (bench.alone(), bench.with_trigger(), bench.with_afterwrite()));
+        .map(|_| (bench.alone(), bench.with_trigger(), bench.with_afterwrite(TABLETS)));
     let mut rounds = Vec::from_iter(rounds).split_off(WARM_UP_ROUNDS);
     let mut median = |time: fn(&(Duration, Duration, Run)) -> Duration| {
         rounds.sort_by_key(time);
@@ -54,11 +55,12 @@ pub fn run(report: &mut Report) {
         lost,
         Target::AtMost(0.35),
     ));
+    report.growth("IoTDB's inserts", ["tablets"], |[factor]| bench.with_afterwrite(factor * TABLETS / 10));
 }
 
 impl Bench<'_> {
     /// From the first insert to the last.
-    fn load(&mut self) -> (Instant, Duration) {
+    fn load(&mut self, tablets: usize) -> (Instant, Duration) {
         rustix::fs::sync();
         self.loads += 1;
         let mut client = Command::new("java");
@@ -67,7 +69,7 @@ impl Bench<'_> {
             .arg(format!("{}:{}", self.classes.display(), Iotdb::class_path_with_rest()))
             .arg("Load");
         let said = printed(
-            client.args([self.node.rpc_port.into(), TABLETS, self.loads * TABLETS].map(|n| n.to_string())),
+            client.args([self.node.rpc_port.into(), tablets, self.loads * TABLETS].map(|n| n.to_string())),
         );
         let time = Duration::from_nanos(said.lines().last().unwrap().parse().unwrap());
         (Instant::now() - time, time)
@@ -75,7 +77,7 @@ impl Bench<'_> {
 
     fn alone(&mut self) -> Duration {
         self.node.sql("flush");
-        self.load().1
+        self.load(TABLETS).1
     }
 
     fn with_trigger(&mut self) -> Duration {
@@ -84,14 +86,14 @@ impl Bench<'_> {
         self.node.sql(&format!(
             "CREATE STATELESS TRIGGER forward AFTER INSERT ON root.plant.** AS 'Forward' WITH ('endpoint' = '{endpoint}')"
         ));
-        let (start, time) = self.load();
-        let delivered = self.counter.finish(POINTS, start, &self.node.process).time;
+        let (start, time) = self.load(TABLETS);
+        let delivered = self.counter.finish(TABLETS * POINTS_A_TABLET, start, &self.node.process).time;
         self.node.sql("DROP TRIGGER forward");
         time.max(delivered)
     }
 
     /// With the setting that the README asks for.
-    fn with_afterwrite(&mut self) -> Run {
+    fn with_afterwrite(&mut self, tablets: usize) -> Run {
         let node = self.node;
         let set_delay =
             |ms| node.sql(&format!("SET CONFIGURATION 'wal_async_mode_fsync_delay_in_ms' = '{ms}'"));
@@ -104,8 +106,8 @@ impl Bench<'_> {
         wait_until("the marker", || sidecar.metric("points_in_total") % 1000.0 == 1.0);
         sidecar.wait_for_metric("points_delivered_total", sidecar.metric("points_in_total") as usize);
         self.counter.reset();
-        let (starting, (start, time)) = (sidecar.process().cpu_time_with_children(), self.load());
-        let run = self.counter.finish(POINTS, start, sidecar.process());
+        let (starting, (start, time)) = (sidecar.process().cpu_time_with_children(), self.load(tablets));
+        let run = self.counter.finish(tablets * POINTS_A_TABLET, start, sidecar.process());
         sidecar.stop();
         set_delay(1000);
         Run { time: time.max(run.time), cpu: run.cpu - starting, ..run }

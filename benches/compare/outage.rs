@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::backlog::FIRST_TIME;
+use crate::backlog::{Backlog, FIRST_TIME, run_until};
 use crate::report::{Report, Row, Target};
 use crate::support::{Receiver, Sidecar, WalWriter, wait_until};
 
@@ -48,6 +48,11 @@ pub fn run(report: &mut Report) {
         [bytes, LIMIT],
         Target::AtMost(1.0),
     ));
+
+    report.growth("A backlog for a sink that is down", Backlog::WAYS, |factors| {
+        let backlog = Backlog::small(1, factors);
+        run_until(&mut backlog.before(&down.sink(), ""), "points_journalled_total", backlog.points())
+    });
 }
 
 /// Writes the rows with these numbers, from 1,000 devices in turn.

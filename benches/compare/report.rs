@@ -135,10 +135,19 @@ impl Report {
         ways: [&str; N],
         mut measure: impl FnMut([usize; N]) -> Run,
     ) {
-        let small = measure([1; N]).cpu_per_million();
+        self.growth_of(case, ways, |factors| measure(factors).cpu_per_million());
+    }
+
+    /// Does the same for another cost than the CPU for a point. `measure` gives the cost for a unit of the work.
+    pub fn growth_of<const N: usize>(
+        &mut self,
+        case: &str,
+        ways: [&str; N],
+        mut measure: impl FnMut([usize; N]) -> f64,
+    ) {
+        let small = measure([1; N]);
         let ratios = ways.map(|way| {
-            let ratio =
-                measure(ways.map(|other| if other == way { 10 } else { 1 })).cpu_per_million() / small;
+            let ratio = measure(ways.map(|other| if other == way { 10 } else { 1 })) / small;
             if ratio <= MAX_GROWTH { format!("{way} {ratio:.1}") } else { format!("**{way} {ratio:.1}**") }
         });
         self.growth.push(format!("| {case} | {} |", ratios.join(", ")));

@@ -2,15 +2,12 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
-
 use super::assembly::SPARE;
+use crate::bounded_cache::BoundedCache;
 use crate::model::{Reader, put_text};
 
-/// The size past which all lists are forgotten, so that measurements which come and go cannot fill memory.
+/// The size past which all lists are forgotten.
 const MAX_BYTES: usize = 4 << 20;
-/// An estimate of a list's size, besides its names.
-const BYTES_PER_LIST: usize = 256;
 
 /// One list of measurements as JSON strings.
 #[derive(Debug)]
@@ -23,39 +20,25 @@ pub(super) struct RenderedNames {
 
 /// The lists that have been rendered, by their encoded form.
 #[derive(Debug, Default)]
-pub(super) struct NameCache {
-    indexes: HashMap<Box<[u8]>, usize>,
-    lists: Vec<RenderedNames>,
-    bytes: usize,
-}
+pub(super) struct NameCache(BoundedCache<RenderedNames, MAX_BYTES>);
 
 impl NameCache {
     /// Returns the strings for a batch's encoded names.
     #[inline]
     pub fn get(&mut self, encoded: &[u8]) -> Option<&RenderedNames> {
-        let index = self.indexes.get(encoded).copied().unwrap_or_else(|| self.add(encoded));
-        self.lists.get(index)
-    }
-
-    /// Renders a list, and returns its index.
-    #[cold]
-    fn add(&mut self, encoded: &[u8]) -> usize {
-        if self.bytes > MAX_BYTES {
-            *self = Self::default();
-        }
-        let mut rendered = RenderedNames { text: Vec::new(), places: Vec::new() };
-        let mut names = Reader::new(encoded);
-        while let Ok(name) = names.prefixed() {
-            let start = rendered.text.len();
-            put_name(&mut rendered.text, name);
-            rendered.places.push(start..rendered.text.len());
-        }
-        rendered.text.extend_from_slice(&SPARE);
-        self.bytes +=
-            BYTES_PER_LIST + encoded.len() + rendered.text.len() + size_of_val(rendered.places.as_slice());
-        self.indexes.insert(encoded.into(), self.lists.len());
-        self.lists.push(rendered);
-        self.lists.len() - 1
+        self.0.get(encoded, || {
+            let mut rendered = RenderedNames { text: Vec::new(), places: Vec::new() };
+            let mut names = Reader::new(encoded);
+            while let Ok(name) = names.prefixed() {
+                let start = rendered.text.len();
+                put_name(&mut rendered.text, name);
+                rendered.places.push(start..rendered.text.len());
+            }
+            rendered.text.extend_from_slice(&SPARE);
+            let size =
+                size_of::<RenderedNames>() + rendered.text.len() + size_of_val(rendered.places.as_slice());
+            Some((rendered, size))
+        })
     }
 }
 

@@ -4,24 +4,19 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::PatternTrie;
 use super::trie::WalkBuffers;
+use crate::bounded_cache::BoundedCache;
 use crate::model::Batch;
 
-/// The size past which the cache is emptied, so that measurements which come and go cannot fill memory.
+/// The size past which the cache is emptied.
 const MAX_BYTES: usize = 8 << 20;
-/// An estimate of an entry's size, besides the part that grows with its key.
-const BYTES_PER_ENTRY: usize = 128;
 
 /// A cache whose key is a batch's measurement names and the trie nodes that its device leads to. Use each
 /// cache with one trie only.
 #[derive(Debug)]
 pub struct ShapeCache<T: ?Sized> {
-    entries: HashMap<Box<[u8]>, Arc<T>>,
-    /// The estimated size of the entries.
-    bytes: usize,
+    entries: BoundedCache<Arc<T>, MAX_BYTES>,
     walk: WalkBuffers,
     /// A buffer for the key, kept to save allocations.
     key: Vec<u8>,
@@ -29,13 +24,13 @@ pub struct ShapeCache<T: ?Sized> {
 
 impl<T: ?Sized> Default for ShapeCache<T> {
     fn default() -> Self {
-        Self { entries: HashMap::default(), bytes: 0, walk: WalkBuffers::default(), key: Vec::new() }
+        Self { entries: BoundedCache::default(), walk: WalkBuffers::default(), key: Vec::new() }
     }
 }
 
 impl<T: ?Sized> ShapeCache<T> {
     /// Returns the cached result for the batch's shape, and calls `compute` if there is none.
-    pub fn get(&mut self, trie: &PatternTrie, batch: &Batch<'_>, compute: impl FnOnce() -> Arc<T>) -> Arc<T> {
+    pub fn get(&mut self, trie: &PatternTrie, batch: &Batch<'_>, compute: impl Fn() -> Arc<T>) -> Arc<T> {
         // Other changes bypass the cache, because the key tells neither kinds nor wildcards apart.
         if !batch.has_only_values() {
             return compute();
@@ -46,14 +41,7 @@ impl<T: ?Sized> ShapeCache<T> {
             self.key.extend_from_slice(&number.to_ne_bytes());
         }
         self.key.extend_from_slice(batch.encoded_names());
-        if let Some(known) = self.entries.get(self.key.as_slice()) {
-            return known.clone();
-        }
-        if self.bytes > MAX_BYTES {
-            self.entries = HashMap::default();
-            self.bytes = 0;
-        }
-        self.bytes += 2 * self.key.len() + BYTES_PER_ENTRY;
-        self.entries.entry(self.key.as_slice().into()).or_insert(compute()).clone()
+        // A result is taken to be as large as its key.
+        self.entries.get(&self.key, || Some((compute(), self.key.len()))).cloned().unwrap_or_else(compute)
     }
 }

@@ -14,8 +14,10 @@ use crate::model::{Batch, Batches, Kind, Kinds, PartitionId, Precision};
 
 /// The size in bytes at which a frame counts as full.
 const FRAME_LEN: usize = 256 << 10;
-/// The least `linger` at which a source gathers points for one sync, and the `linger` that lets it gather longest.
-const GATHERING_LINGERS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
+/// The least `linger` at which a source gathers points for one sync.
+const MIN_GATHERING_LINGER: Duration = Duration::from_millis(100);
+/// A `linger` beyond this does not let a source gather for longer.
+const MAX_GATHERING_LINGER: Duration = Duration::from_secs(1);
 
 /// The input that the triggers need from a source at present.
 #[derive(Debug, Default)]
@@ -33,8 +35,11 @@ pub struct Demand {
 impl Demand {
     /// Returns how long the source may gather points for one sync, which is a quarter of the triggers' `linger`.
     pub fn gather_time(&self) -> Duration {
-        let (least, most) = GATHERING_LINGERS;
-        if self.linger < least { Duration::ZERO } else { self.linger.min(most) / 4 }
+        if self.linger < MIN_GATHERING_LINGER {
+            Duration::ZERO
+        } else {
+            self.linger.min(MAX_GATHERING_LINGER) / 4
+        }
     }
 }
 

@@ -134,14 +134,19 @@ fn a_local_time_that_is_taken_as_utc_is_told() {
 
 #[test]
 fn a_row_without_a_time_that_the_broker_repeats_is_told() {
-    let broker = Mosquitto::start();
-    let mut sidecar = Sidecar::new(&Sidecar::route(&stream(&broker, ""), STDOUT, "")).started();
-    sidecar.process().signal(rustix::process::Signal::STOP);
-    broker.publish("tank", r#"{"level": 1}"#);
-    sidecar.kill();
-    sidecar.start();
-    sidecar.stdout.wait_for(1);
-    assert_eq!(sidecar.metric("source_warnings_total reason=redelivered"), 1.0);
+    // With a long linger, the source also holds back the acknowledgements of the messages that it gathers.
+    for more in ["", "[forward]\nlinger = '1s'"] {
+        let broker = Mosquitto::start();
+        let mut sidecar = Sidecar::new(&Sidecar::route(&stream(&broker, ""), STDOUT, more)).started();
+        sidecar.process().signal(rustix::process::Signal::STOP);
+        for level in 0..3 {
+            broker.publish("tank", &json!({ "level": level }).to_string());
+        }
+        sidecar.kill();
+        sidecar.start();
+        sidecar.stdout.wait_for(3);
+        assert_eq!(sidecar.metric("source_warnings_total reason=redelivered"), 3.0);
+    }
 }
 
 /// Forwards changes from an IoTDB home with these settings. Region 1 has a replica, and region 2 has none.

@@ -3,20 +3,18 @@
 //! A device repeats its list of measurements, so the list is looked up by its text and not parsed again.
 //! Anything else is left to the general decoder, which also words the errors.
 
-use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::lists::List;
 use super::{Decoded, MAX_COLUMNS, names_of};
+use crate::bounded_cache::BoundedCache;
 use crate::model::{DataType, Layout, Text, Value, decimal, path, put_names};
 
 /// The longest message that is tried. A longer one may need to be decoded in parts.
 const MAX_LEN: usize = 64 << 10;
-/// The size past which all lists are forgotten, so that measurements which come and go cannot fill memory.
+/// The size past which all lists are forgotten.
 const MAX_KNOWN_BYTES: usize = 1 << 20;
-/// An estimate of a list's size, besides its names.
-const BYTES_PER_LIST: usize = 128;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,27 +29,9 @@ struct Row<'a> {
 #[derive(Debug, Default)]
 pub(super) struct RowMemory {
     /// Each list as a batch has it, and its length, by its JSON.
-    lists: HashMap<Box<str>, (Vec<u8>, usize)>,
-    /// The estimated size of `lists`.
-    bytes: usize,
+    lists: BoundedCache<(Vec<u8>, usize), MAX_KNOWN_BYTES>,
     /// A buffer for the row's columns.
     columns: Vec<u8>,
-}
-
-impl RowMemory {
-    /// Parses and remembers a list of measurements. Returns `None` if it is not a valid one.
-    fn learn(&mut self, list: &RawValue) -> Option<()> {
-        let written = List::<Text<'_>, MAX_COLUMNS>::deserialize(list).ok()?;
-        let mut encoded = Vec::new();
-        put_names(&mut encoded, names_of(&written).ok()?);
-        if self.bytes > MAX_KNOWN_BYTES {
-            self.lists = HashMap::default();
-            self.bytes = 0;
-        }
-        self.bytes += BYTES_PER_LIST + list.get().len() + encoded.len();
-        self.lists.insert(list.get().into(), (encoded, written.len()));
-        Some(())
-    }
 }
 
 /// Decodes a message, or returns `None` and adds nothing if it needs the general decoder.
@@ -63,10 +43,17 @@ pub(super) fn decode(json: &str, out: &mut Decoded) -> Option<()> {
     let device = path::canonical_device(row.device).ok()?;
     let memory = &mut out.rows;
     let count = encode_numbers(row.values, &mut memory.columns)?;
-    if !memory.lists.contains_key(row.measurements.get()) {
-        memory.learn(row.measurements)?;
-    }
-    let (names, _) = memory.lists.get(row.measurements.get()).filter(|(_, width)| *width == count)?;
+    let parse_list = || {
+        let written = List::<Text<'_>, MAX_COLUMNS>::deserialize(row.measurements).ok()?;
+        let mut encoded = Vec::new();
+        put_names(&mut encoded, names_of(&written).ok()?);
+        let size = encoded.len();
+        Some(((encoded, written.len()), size))
+    };
+    let (names, _) = memory
+        .lists
+        .get(row.measurements.get().as_bytes(), parse_list)
+        .filter(|(_, width)| *width == count)?;
     out.writer.batches().push_encoded_row(Layout::Unknown, &device, names, row.timestamp, &memory.columns);
     Some(())
 }

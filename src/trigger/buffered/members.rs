@@ -31,6 +31,8 @@ impl Members {
     #[inline]
     fn position(&self, name: &str) -> Option<usize> {
         match self.all.as_slice() {
+            // The C library compares two empty strings slowly, because their addresses are not mapped.
+            [(only, _)] if only.is_empty() => name.is_empty().then_some(0),
             [(only, _)] => (only == name).then_some(0),
             _ => self.index.get(name).copied(),
         }
