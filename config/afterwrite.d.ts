@@ -1,4 +1,4 @@
-// What a trigger's script can use. docs/scripts.md explains it.
+// What a trigger's script can use. docs/reference/scripts.md explains it.
 // An editor picks it up from this line at the top of the script:
 //   /// <reference path="afterwrite.d.ts" />
 
@@ -30,7 +30,7 @@ interface Point<V extends Value = Value> extends NewPoint<V> {
   drop(): void;
 }
 
-/** One object of the `changes` format, which docs/messages.md explains. */
+/** One object of the `changes` format, which docs/reference/messages.md explains. */
 interface Change {
   device: string;
   measurement: string;

@@ -3,7 +3,7 @@
 //! The product is the `afterwrite` command, and this library only its inside. A `source` reads a point, the
 //! `journal` makes it durable, the `engine` runs any `trigger` logic on it, `delivery` matches and queues it,
 //! and a `sink` sends it. `topology` starts and stops these parts, and `control` changes them while they run.
-//! docs/architecture.md has the whole map.
+//! docs/explanations/architecture.md has the whole map.
 
 #![deny(clippy::indexing_slicing)]
 

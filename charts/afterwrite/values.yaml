@@ -48,7 +48,7 @@ terminationGracePeriodSeconds: null
 
 standalone:
   replicas: 1
-  # Kubernetes refuses a change to these after the install. docs/kubernetes.md says how to enlarge the volumes.
+  # Kubernetes refuses a change to these after the install. docs/guides/kubernetes.md says how to enlarge the volumes.
   storage:
     # For journal.max_size, which is 10GiB by default, the state and the dead letters.
     size: 12Gi

@@ -1,5 +1,5 @@
 # IoTDB with afterwrite beside it, a broker that gets its points, and alerts about both the plant and afterwrite.
-# docs/docker.md shows how to try it.
+# docs/guides/docker.md shows how to try it.
 services:
   afterwrite:
     build: ../..

@@ -216,7 +216,7 @@ fn trigger_table(statement: &CreateTrigger) -> Result<Table, Invalid> {
     if let Some(name) = script {
         if !is_script_name(name) {
             let problem = "no Java runs here, and the only built-in class is ForwardTrigger; \
-                           write the trigger as a script in trigger_root_dir, and name it as in AS 'name.js' (see docs/scripts.md)";
+                           write the trigger as a script in trigger_root_dir, and name it as in AS 'name.js' (see docs/reference/scripts.md)";
             return Err(Invalid::new("script", problem));
         }
         table.insert("script".into(), name.as_str().into());

@@ -32,7 +32,7 @@ fn sql(input: &[u8]) {
 /// function and operator.
 fn statements() -> Vec<Vec<u8>> {
     let pages = ["sql", "streams", "logic", "cassandra"]
-        .map(|page| files(&fixture(&format!("../../docs/{page}.md"))));
+        .map(|page| files(&fixture(&format!("../../docs/reference/{page}.md"))));
     let pages = String::from_utf8(pages.concat().concat()).unwrap();
     let blocks = pages.split("```sql\n").skip(1).filter_map(|rest| rest.split("```").next());
     let quoted = pages.lines().flat_map(|line| line.split('`').skip(1).step_by(2));

@@ -1,7 +1,7 @@
 //! Wires sources, triggers' logic and delivery together, and moves them from one configuration to the next.
 //!
 //! A change is checked into a `plan`, compared with what runs by `diff`, and carried out by `apply`.
-//! The start is the first such change. docs/architecture.md gives the order in which locks are taken.
+//! The start is the first such change. docs/explanations/architecture.md gives the order in which locks are taken.
 
 mod apply;
 mod diff;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use crate::support::*;
@@ -10,12 +11,41 @@ pub fn page(path: &str) -> String {
     fs::read_to_string(project(path)).unwrap()
 }
 
+/// The README and the manual's pages.
+fn page_paths() -> Vec<PathBuf> {
+    let folders = ["docs/guides", "docs/reference", "docs/explanations"].map(project);
+    let paths = folders.iter().flat_map(|folder| listed(folder)).chain([project("README.md")]);
+    paths.filter(|path| path.extension().unwrap() == "md").collect()
+}
+
 fn pages() -> Vec<String> {
-    let paths = listed(&project("docs")).into_iter().chain([project("README.md")]);
-    paths
-        .filter(|path| path.extension().unwrap() == "md")
-        .map(|path| fs::read_to_string(path).unwrap())
-        .collect()
+    page_paths().iter().map(|path| fs::read_to_string(path).unwrap()).collect()
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
+    let anchor = |heading: &str| {
+        let kept = heading.trim().chars().filter(|c| c.is_alphanumeric() || " -_".contains(*c));
+        String::from_iter(kept).to_lowercase().replace(' ', "-")
+    };
+    let (readme, mut broken) = (page("README.md"), Vec::new());
+    for path in page_paths().into_iter().chain([project("CONTRIBUTING.md")]) {
+        let text = fs::read_to_string(&path).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let linked = fs::read_to_string(&target).unwrap_or_default();
+            let mut headings = linked.lines().filter(|line| line.starts_with('#'));
+            let has_heading = headings.any(|line| anchor(line.trim_start_matches('#')) == wanted);
+            if !target.exists() || !(wanted.is_empty() || has_heading) {
+                broken.push(format!("{}: {link}", path.display()));
+            }
+        }
+        let name = path.strip_prefix(project("")).unwrap().to_str().unwrap();
+        assert!(name == "README.md" || readme.contains(&format!("({name})")), "{name}");
+    }
+    assert_eq!(broken, [""; 0]);
 }
 
 pub fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
@@ -169,7 +199,7 @@ pub fn with_all_metrics() -> Sidecar {
 fn the_docs_list_exactly_the_metrics_that_are_served() {
     let served = with_all_metrics().get("/metrics").1;
     let served = served.lines().filter_map(|line| line.strip_prefix("# TYPE afterwrite_")?.split(' ').next());
-    let docs = page("docs/metrics.md");
+    let docs = page("docs/reference/metrics.md");
     let first_cells = docs.lines().filter_map(|line| line.split('|').nth(1));
     let listed = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
     assert_eq!(

@@ -18,7 +18,7 @@ fn each_rule_passes_its_cases_and_has_its_place_in_the_manual() {
         Command::new("promtool").args(["test", "rules"]).arg(project("tests/monitoring/alerts.test.yaml")),
     );
     let (rules, cases, manual) =
-        (page(RULES), page("tests/monitoring/alerts.test.yaml"), page("docs/operations.md"));
+        (page(RULES), page("tests/monitoring/alerts.test.yaml"), page("docs/reference/operations.md"));
     let names = Vec::from_iter(rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")));
     assert!(names.len() >= 5);
     for name in names {
@@ -95,7 +95,7 @@ fn every_query_names_series_and_labels_that_a_scrape_brings() {
     for name in BTreeSet::from_iter(words.filter(|word| word.starts_with("afterwrite_"))) {
         if name.ends_with("_warnings_total") {
             let listed = format!("`{}`", name.trim_start_matches("afterwrite_"));
-            assert!(page("docs/metrics.md").contains(&listed), "{name}");
+            assert!(page("docs/reference/metrics.md").contains(&listed), "{name}");
         } else {
             assert!(!series(name).is_empty(), "{name}");
         }

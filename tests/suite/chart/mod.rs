@@ -68,7 +68,7 @@ fn the_release_s_rules_notice_a_replica_that_is_no_target() {
 
 #[test]
 fn all_uses_are_accepted_and_their_configurations_are_valid() {
-    let (cluster, manual) = (Cluster::start(), page("docs/kubernetes.md"));
+    let (cluster, manual) = (Cluster::start(), page("docs/guides/kubernetes.md"));
     for kind in ["ServiceMonitor", "PrometheusRule"] {
         cluster.add_kind("monitoring.coreos.com", "v1", kind);
     }
