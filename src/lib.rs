@@ -37,6 +37,7 @@ mod store;
 mod testing;
 mod throttle;
 mod topology;
+mod trace;
 mod trigger;
 
 pub use cli::main;

@@ -23,8 +23,8 @@ use utoipa::{Modify, OpenApi};
 use super::listener::Peer;
 use super::login::Logins;
 use crate::control::wire::{
-    BackfillRequest, Chosen, GapList, Letter, LetterList, LetterPage, Line, Problem, ReplayRequest, Reply,
-    Settled, SqlRequest, Status,
+    Acknowledgement, BackfillRequest, Chosen, GapList, History, Letter, LetterList, LetterPage, Line,
+    Problem, ReplayRequest, Reply, Settled, SqlRequest, Status, TraceRequest,
 };
 use crate::control::{Answer, Caller, Control, Job, Lines, Refusal};
 use crate::engine::STACK_LEN;
@@ -44,7 +44,7 @@ type Answered<T = Response> = Result<T, Refusal>;
 #[openapi(
     info(title = "afterwrite", description = "Manages a running afterwrite. With no users configured, it needs no login and answers only on loopback."),
     servers((url = "/api/v1")),
-    paths(status, sql, list_letters, show_letter, resend_letters, drop_letters, replay, backfill, gaps, description),
+    paths(status, history, acknowledge, trace, sql, list_letters, show_letter, resend_letters, drop_letters, replay, backfill, gaps, description),
     modifiers(&LoginSchemes),
     security(("password" = []), ("token" = []))
 )]
@@ -64,6 +64,9 @@ impl Modify for LoginSchemes {
 pub(super) fn routes(control: &Control) -> Router {
     Router::new()
         .route("/status", get(status))
+        .route("/history", get(history))
+        .route("/acknowledge", post(acknowledge))
+        .route("/trace", post(trace))
         .route("/sql", post(sql))
         .route("/dead-letters", get(list_letters))
         .route("/dead-letters/{id}", get(show_letter))
@@ -178,6 +181,46 @@ async fn status(
     Extension(caller): Extension<Caller>,
 ) -> Answered<Json<Status>> {
     blocking(move || Ok(control.status(&caller))).await.map(Json)
+}
+
+/// Show the rates and lags of the last hour
+#[utoipa::path(get, path = "/history", responses(
+    (status = 200, description = "For the parts that the status shows", body = History),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn history(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+) -> Answered<Json<History>> {
+    blocking(move || Ok(control.history(&caller))).await.map(Json)
+}
+
+/// Take a loss off the status
+#[utoipa::path(post, path = "/acknowledge", request_body = Acknowledgement, responses(
+    (status = 200, description = "Done", body = Reply),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn acknowledge(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<Acknowledgement>,
+) -> Answered<Json<Reply>> {
+    blocking(move || control.acknowledge(&caller, &request)).await.map(Json)
+}
+
+/// Follow the points of a path, step by step
+///
+/// Without `from`, it goes on until the caller hangs up.
+#[utoipa::path(post, path = "/trace", request_body = TraceRequest, responses(
+    (status = 200, description = "Lines of JSON", body = Line, content_type = "application/x-ndjson"),
+    (status = "default", description = "Refused", body = Problem),
+))]
+async fn trace(
+    State(control): State<Control>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<TraceRequest>,
+) -> Answered {
+    streamed(blocking(move || control.trace(&caller, request)).await?)
 }
 
 /// Run a statement

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf, absolute};
 
 use anyhow::Context;
 
-use super::BadUsage;
+use super::{BadUsage, DEFAULT_CONFIG};
 use crate::config::Config;
 use crate::model::path;
 use crate::net::iotdb::{sql_name, sql_node};
@@ -36,7 +36,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FOLDER")]
     data_dir: Option<PathBuf>,
     /// The file to write, which must be new, or - for stdout
-    #[arg(short, long, value_name = "FILE", default_value = "afterwrite.toml")]
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_CONFIG)]
     output: PathBuf,
 }
 

@@ -25,6 +25,9 @@ use crate::setting::FileRecorder;
 use crate::store::VERIFYING_THREAD;
 use crate::trigger::{SCRIPT_PROCESS_COMMAND, serve_scripts};
 
+/// The configuration that `init` writes and the other commands read, unless they are given another.
+const DEFAULT_CONFIG: &str = "afterwrite.toml";
+
 /// Triggers that run after the write, outside the database.
 #[derive(Parser)]
 #[command(version)]
@@ -41,6 +44,10 @@ enum Command {
     Suggest(suggest::Arguments),
     /// Print the points in an IoTDB WAL folder, one JSON object a line
     Tail(tail::Arguments),
+    /// Say whether all is well with a running afterwrite, and exit with 1 if not
+    Status(remote::status::Arguments),
+    /// Follow the points of a path through a running afterwrite, one line for each step
+    Trace(remote::trace::Arguments),
     /// Run statements on a running afterwrite, or open a prompt
     #[command(visible_alias = "query")]
     Sql(remote::sql::Arguments),
@@ -65,7 +72,7 @@ enum Command {
 #[derive(clap::Args)]
 struct ConfigFile {
     /// The TOML file with sources, triggers and sinks
-    #[arg(short, long, value_name = "FILE", env = "AFTERWRITE_CONFIG")]
+    #[arg(short, long, value_name = "FILE", env = "AFTERWRITE_CONFIG", default_value = DEFAULT_CONFIG)]
     config: PathBuf,
 }
 
@@ -91,6 +98,8 @@ pub fn main() -> ExitCode {
         Command::Test(arguments) => test::test(arguments),
         Command::Suggest(arguments) => on_one_thread(suggest::suggest(arguments)),
         Command::Tail(arguments) => tail::tail(arguments),
+        Command::Status(arguments) => on_one_thread(remote::status::status(arguments)),
+        Command::Trace(arguments) => on_one_thread(remote::trace::trace(arguments)),
         Command::Sql(arguments) => on_one_thread(remote::sql::sql(arguments)),
         Command::DeadLetters(arguments) => on_one_thread(remote::dead_letters::dead_letters(arguments)),
         Command::Replay(arguments) => on_one_thread(remote::replay::replay(arguments)),
@@ -107,7 +116,7 @@ pub fn main() -> ExitCode {
     };
     let has_no_reader =
         error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe);
-    if !has_no_reader {
+    if !has_no_reader && !error.is::<remote::status::NeedsAttention>() {
         logging::fatal(&error);
     }
     logging::flush();

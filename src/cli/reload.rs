@@ -30,7 +30,7 @@ pub struct Reloader {
 }
 
 impl Reloader {
-    /// Reloads when needed and reconciles, once per poll or SIGHUP. Returns only with an error.
+    /// Reloads when needed, reconciles and samples, once per poll or SIGHUP. Returns only with an error.
     pub async fn run(mut self, mut hangup: Signal) -> anyhow::Result<()> {
         let mut last_seen = ReadFiles::default();
         loop {
@@ -48,6 +48,7 @@ impl Reloader {
                     self.control.metrics.reloads().is_current.set(true);
                     info!("the configuration is reloaded");
                 }
+                self.control.sample();
                 (self, seen)
             })
             .await?;

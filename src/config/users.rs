@@ -62,13 +62,17 @@ pub struct User {
 impl User {
     /// Whether a single grant gives the privilege on all of the path.
     pub fn may(&self, privilege: Privilege, path: &impl Paths) -> bool {
-        let granted = Vec::from_iter(self.grants.iter().filter(|(granted, _)| *granted == privilege));
-        !granted.is_empty() && path.is_within(granted.into_iter().map(|(_, on)| on))
+        self.has_anywhere(privilege) && path.is_within(self.paths(privilege))
+    }
+
+    /// Iterates over the paths on which the user has the privilege.
+    pub fn paths(&self, privilege: Privilege) -> impl Iterator<Item = &Pattern> {
+        self.grants.iter().filter(move |(granted, _)| *granted == privilege).map(|(_, path)| path)
     }
 
     /// Whether the user has the privilege on any path.
     pub fn has_anywhere(&self, privilege: Privilege) -> bool {
-        self.grants.iter().any(|(granted, _)| *granted == privilege)
+        self.paths(privilege).next().is_some()
     }
 }
 

@@ -49,6 +49,18 @@ fn quoted(text: &str) -> String {
 }
 
 impl Trigger {
+    /// Returns a setting as it was written, with secrets masked. A dot leads into a table, as in `alert.when`.
+    pub fn setting(&self, key: &str) -> Option<&str> {
+        self.written.iter().find(|(own, _)| own == key).map(|(_, value)| value.as_str())
+    }
+
+    /// Iterates over the settings that say what the trigger's rules do, as they were written.
+    pub fn logic_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        const KEYS: [&str; 7] = ["where", "group_by", "window", "having", "select", "into", "alert"];
+        let settings = self.written.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        settings.filter(|(key, _)| key.split('.').next().is_some_and(|first| KEYS.contains(&first)))
+    }
+
     /// Returns the statement that would make this trigger, but for its secrets.
     pub fn statement(&self) -> String {
         let name = &self.logic.name;

@@ -24,6 +24,20 @@ impl Caller {
         privileges.iter().any(|privilege| user.may(*privilege, path))
     }
 
+    /// Whether the caller may read all series that a trigger reads, and so whatever it makes of them.
+    pub(super) fn may_read_inputs(&self, trigger: &Trigger) -> bool {
+        self.may(&[Privilege::ReadData], &trigger.selector.path)
+            && trigger.also_reads().all(|path| self.may(&[Privilege::ReadData], path))
+    }
+
+    /// Returns the paths on which the caller has READ_DATA.
+    pub(super) fn readable_paths(&self) -> Vec<Pattern> {
+        match self {
+            Self::Local => vec![Pattern::everything()],
+            Self::User(_, user) => user.paths(Privilege::ReadData).cloned().collect(),
+        }
+    }
+
     /// Requires the privilege on each path. The error names the path, so use this only for paths that the
     /// caller has written.
     pub(super) fn require<'a, P: Paths + 'a>(

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tracing::info;
 
-use super::replay::{push_failed, push_points, require_privileges};
+use super::replay::{check_path, parse_path, push_failed, push_points, require_privileges};
 use super::wire::{BackfillProgress, BackfillRequest, Line};
-use super::{Caller, Control, Job, Lines, MAX_REPLAYS, Refusal, triggers};
+use super::{Caller, Control, Job, Lines, Refusal, triggers};
 use crate::config::{Config, Privilege, Trigger};
 use crate::journal::FrameKind;
 use crate::recovery::{BackfillRun, Extent, JobState, JobStatus, backfill_caveat, why_no_backfill};
@@ -20,11 +20,7 @@ impl Control {
         let config = self.config();
         let trigger = triggers::find(&config, caller, Privilege::Backfill, &name)?;
         require_privileges(caller, trigger, Privilege::Backfill, dry_run)?;
-        let path = path
-            .map(|path| path.parse())
-            .transpose()
-            .map_err(|cause| Refusal::bad(format!("`path`: {cause}")))?;
-        let extent = Extent { from, to, path };
+        let extent = Extent { from, to, path: path.as_deref().map(parse_path).transpose()? };
         let running = self.backfills.status(&name).into_iter().find(|status| !status.state.has_ended());
         if cancel {
             if dry_run || extent != Extent::default() {
@@ -148,10 +144,7 @@ impl Control {
         extent: Extent,
         warnings: Vec<String>,
     ) -> Result<Job, Refusal> {
-        let permit = self.replays.clone().try_acquire_owned();
-        let permit = permit.map_err(|_| {
-            Refusal::busy(format!("{MAX_REPLAYS} replays and dry runs are running, which is the most"))
-        })?;
+        let permit = self.permit_to_replay()?;
         let control = self.clone();
         let caller = caller.clone();
         Ok(Box::new(move |lines| {
@@ -225,22 +218,11 @@ fn check_extent(trigger: &Trigger, extent: &Extent) -> Result<(), Refusal> {
     if extent.from.zip(extent.to).is_some_and(|(from, to)| from >= to) {
         return Err(Refusal::bad("`from` must lie before `to`"));
     }
-    if extent.path.is_some() && !trigger.logic.group_by.is_empty() {
-        return Err(Refusal::bad(
-            "a group's result needs all of its series, so a trigger with `group_by` takes no `path`",
-        ));
-    }
-    if extent.path.as_ref().is_some_and(|path| !trigger.selector.path.overlaps(path)) {
-        return Err(Refusal::bad(format!(
-            "`path` has no series of the trigger's, which is {}",
-            trigger.selector.path
-        )));
-    }
-    Ok(())
+    extent.path.as_ref().map_or(Ok(()), |path| check_path(trigger, path))
 }
 
 /// Sums up the jobs of one trigger.
-fn progress_of(statuses: &[JobStatus]) -> BackfillProgress {
+pub(super) fn progress_of(statuses: &[JobStatus]) -> BackfillProgress {
     BackfillProgress {
         done: statuses.iter().map(|status| status.progress).sum::<f64>() / statuses.len().max(1) as f64,
         points: statuses.iter().map(|status| status.points).sum(),

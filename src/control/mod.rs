@@ -1,20 +1,25 @@
-//! Manages a running configuration: statements, reloads, live queries, dead letters and replay.
+//! Manages a running configuration: statements, reloads, live queries, traces, dead letters and replay.
 //!
 //! What runs is the file's configuration plus what statements have defined. Changes come one at a time.
 //! The methods block, and need a thread of their own within the async runtime.
 
 mod access;
+mod alerts;
 mod backfill;
 mod changes;
 mod definitions;
+mod findings;
 mod gaps;
 mod letters;
 mod lines;
+mod outputs;
 mod query;
 mod refusal;
 mod replay;
 mod status;
 mod streams;
+mod timeline;
+mod trace;
 mod trigger_status;
 mod triggers;
 pub mod wire;
@@ -26,7 +31,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{error, warn};
 
 pub use access::Caller;
@@ -43,10 +48,13 @@ use crate::sql::{self, Statement};
 use crate::storage::Storage;
 use crate::topology::{FirstAttempts, LagMeter, Topology, open_storage};
 use definitions::SetAside;
+use timeline::Timeline;
 use wire::Reply;
 
 /// The most replays that can run at once.
 const MAX_REPLAYS: usize = 4;
+/// The most traces and queries of outputs that can run at once.
+const MAX_FOLLOWERS: usize = 8;
 
 /// The result of a statement: one reply, or a job that streams lines.
 pub enum Answer {
@@ -88,6 +96,8 @@ pub struct Control {
     /// Keeps two callers from sending the same dead letter.
     dead_letter_lock: Arc<Mutex<()>>,
     replays: Arc<Semaphore>,
+    followers: Arc<Semaphore>,
+    timeline: Arc<Mutex<Timeline>>,
     /// Set by a DROP after a failed reload, since the dropped definition may have been the obstacle.
     reload_requested: Arc<AtomicBool>,
 }
@@ -130,6 +140,8 @@ impl Control {
             dead_letter_lock: Arc::default(),
             reload_requested: Arc::default(),
             replays: Semaphore::new(MAX_REPLAYS).into(),
+            followers: Semaphore::new(MAX_FOLLOWERS).into(),
+            timeline: Arc::default(),
             metrics,
             storage,
             until,
@@ -185,6 +197,20 @@ impl Control {
             .map_err(|_| Refusal::busy("afterwrite is stopping"))
     }
 
+    /// Returns leave to run a replay, a dry run or a trace of the past.
+    fn permit_to_replay(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        self.replays.clone().try_acquire_owned().map_err(|_| {
+            Refusal::busy(format!("{MAX_REPLAYS} replays are running, which is the most; dry runs and traces of the past count too"))
+        })
+    }
+
+    /// Returns leave to run a live trace or a query of outputs.
+    fn permit_to_follow(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        self.followers.clone().try_acquire_owned().map_err(|_| {
+            Refusal::busy(format!("{MAX_FOLLOWERS} traces and queries of triggers are running, which is the most; end one of them"))
+        })
+    }
+
     /// Parses and runs one statement.
     pub fn execute(&self, caller: &Caller, text: &str) -> Result<Answer, Refusal> {
         let statement = sql::parse_statement(text)?;
@@ -212,6 +238,7 @@ impl Control {
             Statement::DescribeStream(name) => self.describe_stream(caller, &name),
             Statement::ExplainStream(name) => self.explain_stream(caller, &name),
             Statement::ShowGaps => self.show_gaps(caller),
+            Statement::ShowAlerts => self.show_alerts(caller),
             Statement::ShowStreams => self.show_streams(caller),
         }?;
         if is_change && self.config().has_leases() {

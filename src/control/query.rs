@@ -41,6 +41,7 @@ impl Control {
     pub(super) fn select(&self, caller: &Caller, select: Select) -> Result<Job, Refusal> {
         let config = self.config();
         let (headings, reach, watch, query) = match &select.from {
+            FromClause::Trigger(name) => return self.select_outputs(caller, name, &select),
             FromClause::Path(path) => {
                 caller.require(Privilege::ReadData, [path])?;
                 let query = PointQuery::new(&select, path)?;
@@ -119,14 +120,7 @@ impl LiveQuery {
             lines.push(&Line::Missed(count));
             return;
         }
-        let mut out = |row: Option<&[u8]>| {
-            match row {
-                Some(row) => lines.push_row(row),
-                None => lines.push(&Line::Warning("a row of more than 64 MiB is left out".into())),
-            }
-            *rows_left -= 1;
-            *rows_left > 0 && !lines.cancelled.is_cancelled()
-        };
+        let mut out = |row: Option<&[u8]>| send_row(row, rows_left, lines);
         match (query, seen) {
             (Query::Points(query), WatchItem::Batches(batches)) => {
                 for batch in batches.iter() {
@@ -147,4 +141,14 @@ impl LiveQuery {
             _ => {}
         }
     }
+}
+
+/// Sends a query's row, or a warning for one that is too large. Returns whether more rows are wanted.
+pub(super) fn send_row(row: Option<&[u8]>, rows_left: &mut u64, lines: &mut Lines) -> bool {
+    match row {
+        Some(row) => lines.push_row(row),
+        None => lines.push(&Line::Warning("a row of more than 64 MiB is left out".into())),
+    }
+    *rows_left -= 1;
+    *rows_left > 0 && !lines.cancelled.is_cancelled()
 }

@@ -1,15 +1,16 @@
 //! Starts a replay, and reports its progress.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 use tracing::info;
 
 use super::wire::{Line, ReplayProgress, ReplayRequest};
-use super::{Caller, Control, Job, Lines, MAX_REPLAYS, Refusal, triggers};
+use super::{Caller, Control, Job, Lines, Refusal, triggers};
 use crate::codec::{Format, Style, Template};
 use crate::config::{Privilege, Trigger};
+use crate::matching::Pattern;
 use crate::model::{Batch, Batches, Kind, Precision, put_text};
 use crate::recovery::{ReplayEvent, Replayed};
 
@@ -18,7 +19,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 impl Control {
     /// Checks a request and prepares the replay. Returns the job that runs it.
     pub fn replay(&self, caller: &Caller, request: ReplayRequest) -> Result<Job, Refusal> {
-        let ReplayRequest { trigger: name, from, to, dry_run, edited } = request;
+        let ReplayRequest { trigger: name, from, to, path, dry_run, edited } = request;
         let config = self.config();
         let running = triggers::find(&config, caller, Privilege::Replay, &name)?;
         require_privileges(caller, running, Privilege::Replay, dry_run)?;
@@ -32,29 +33,21 @@ impl Control {
                 "a BEFORE trigger has only a dry run; replaying store:SOURCE writes again what passed it",
             ));
         }
-        if from >= to.unwrap_or_else(Timestamp::now) {
-            return Err(Refusal::bad("`from` must lie in the past, and before `to`"));
-        }
+        let times = past_times(from, to)?;
         let edited = edited.map(|text| config.edited_trigger(&name, &text)).transpose();
         let edited = edited.map_err(|error| Refusal::bad(format!("{:.2000}", error.to_string())))?;
         let trigger = edited.as_ref().unwrap_or(running);
         require_privileges(caller, trigger, Privilege::Replay, dry_run)?;
-        let permit = self.replays.clone().try_acquire_owned();
-        let permit = permit
-            .map_err(|_| Refusal::busy(format!("{MAX_REPLAYS} replays are running, which is the most")))?;
-        let system =
-            |time: Timestamp| SystemTime::try_from(time).map_err(|cause| Refusal::bad(cause.to_string()));
-        let times = system(from)?..system(to.unwrap_or_else(Timestamp::now))?;
-        let replay = self.lock()?.topology.replay(&config, trigger, times, dry_run)?;
+        let path = path.as_deref().map(parse_path).transpose()?;
+        if let Some(path) = &path {
+            check_path(trigger, path)?;
+        }
+        let permit = self.permit_to_replay()?;
+        let replay = self.lock()?.topology.replay(&config, trigger, (times, path.as_ref()), dry_run)?;
         info!(trigger = name, user = caller.name(), %from, dry_run, "a replay begins");
         let control = self.clone();
         let caller = caller.clone();
         Ok(Box::new(move |lines| {
-            if let Some(time) = replay.journal_begins().and_then(|time| Timestamp::try_from(time).ok()) {
-                lines.push(&Line::Warning(format!(
-                    "the journal begins at {time:.0}; journal.retention and max_size say how much it keeps"
-                )));
-            }
             for warning in &replay.warnings {
                 lines.push(&Line::Warning(warning.clone()));
             }
@@ -88,6 +81,35 @@ impl Control {
             Ok(())
         }))
     }
+}
+
+/// Checks the times of a request for the journal's past. Without `to`, they end now.
+pub(super) fn past_times(from: Timestamp, to: Option<Timestamp>) -> Result<Range<SystemTime>, Refusal> {
+    let to = to.unwrap_or_else(Timestamp::now);
+    if from >= to {
+        return Err(Refusal::bad("`from` must lie in the past, and before `to`"));
+    }
+    let system =
+        |time: Timestamp| SystemTime::try_from(time).map_err(|cause| Refusal::bad(cause.to_string()));
+    Ok(system(from)?..system(to)?)
+}
+
+pub(super) fn parse_path(text: &str) -> Result<Pattern, Refusal> {
+    text.trim().parse().map_err(|cause| Refusal::bad(format!("`path`: {:.300}", format!("{cause}"))))
+}
+
+/// Refuses a path by which the trigger cannot be narrowed.
+pub(super) fn check_path(trigger: &Trigger, path: &Pattern) -> Result<(), Refusal> {
+    if !trigger.logic.group_by.is_empty() {
+        return Err(Refusal::bad(
+            "a group's result needs all of its series, so a trigger with `group_by` takes no `path`",
+        ));
+    }
+    if !trigger.selector.path.overlaps(path) {
+        let own = &trigger.selector.path;
+        return Err(Refusal::bad(format!("`path` has no series of the trigger's, which is {own}")));
+    }
+    Ok(())
 }
 
 /// Requires a privilege on all that the trigger reads. A dry run shows the data, and so also requires READ_DATA.

@@ -16,7 +16,7 @@ use crate::store::Record;
 
 /// A removed trigger is shown only if its backlog is older than this.
 const MIN_REMOVED_LAG: Duration = Duration::from_secs(1);
-const COLUMNS: [&str; 11] = [
+const COLUMNS: [&str; 12] = [
     "name",
     "state",
     "event",
@@ -28,6 +28,7 @@ const COLUMNS: [&str; 11] = [
     "lag_seconds",
     "lag_bytes",
     "last_error",
+    "definition",
 ];
 
 /// The `state` column of SHOW TRIGGERS.
@@ -71,6 +72,14 @@ pub(super) struct TriggerStatus<'a> {
 }
 
 impl TriggerStatus<'_> {
+    /// Whether the caller may see the trigger. The path of a removed one is not known, and could be any.
+    pub fn is_visible_to(&self, caller: &Caller) -> bool {
+        match self.path {
+            Some(path) => caller.may(&PRIVILEGES_TO_SEE, path),
+            None => caller.may(&PRIVILEGES_TO_SEE, &Pattern::everything()),
+        }
+    }
+
     /// The lag's age in seconds: to the millisecond, or whole for a removed trigger.
     pub fn lag_seconds(&self) -> Option<serde_json::Number> {
         let age = self.lag?.age;
@@ -91,6 +100,7 @@ impl TriggerStatus<'_> {
         if let Some(trigger) = self.trigger {
             set("event", json!(if trigger.is_before { "BEFORE INSERT" } else { "AFTER INSERT" }));
             set("logic", json!(trigger.logic.summary()));
+            set("definition", trigger.logic_settings().map(|(key, value)| (key, json!(value))).collect());
             set("sinks", json!(trigger.sinks));
             set("attributes", shown_attributes(trigger).into());
         }
@@ -124,31 +134,29 @@ impl Control {
     pub(super) fn show_triggers(&self, caller: &Caller) -> Result<Reply, Refusal> {
         caller.require_anywhere(&PRIVILEGES_TO_SEE)?;
         let view = self.view();
-        Ok(Reply::table(&COLUMNS, self.trigger_statuses(&view, caller).iter().map(TriggerStatus::row)))
+        let statuses = self.trigger_statuses(&view);
+        Ok(Reply::table(
+            &COLUMNS,
+            statuses.iter().filter(|status| status.is_visible_to(caller)).map(TriggerStatus::row),
+        ))
     }
 
-    /// Returns the status of each trigger that the caller may see. This also updates the lag gauges.
-    pub(super) fn trigger_statuses<'a>(
-        &self,
-        view: &'a ConfigView,
-        caller: &Caller,
-    ) -> Vec<TriggerStatus<'a>> {
+    /// Returns the status of each trigger. This also updates the lag gauges.
+    pub(super) fn trigger_statuses<'a>(&self, view: &'a ConfigView) -> Vec<TriggerStatus<'a>> {
         let lags = self.lag_meter.measure();
         let mut statuses = Vec::new();
         for (name, trigger) in &view.config.triggers {
-            if caller.may(&PRIVILEGES_TO_SEE, &trigger.selector.path) {
-                statuses.push(TriggerStatus {
-                    name: name.clone(),
-                    state: self.state_of(name, trigger),
-                    trigger: Some(trigger),
-                    path: Some(&trigger.selector.path),
-                    lag: Some(lags.get(name).copied().unwrap_or_default()),
-                    last_error: self.metrics.last_error_of(name).get(),
-                });
-            }
+            statuses.push(TriggerStatus {
+                name: name.clone(),
+                state: self.state_of(name, trigger),
+                trigger: Some(trigger),
+                path: Some(&trigger.selector.path),
+                lag: Some(lags.get(name).copied().unwrap_or_default()),
+                last_error: self.metrics.last_error_of(name).get(),
+            });
         }
         for SetAside { kind, name, path, problem } in &view.set_aside {
-            if *kind == Record::Trigger && caller.may(&PRIVILEGES_TO_SEE, path) {
+            if *kind == Record::Trigger {
                 statuses.push(TriggerStatus {
                     name: name.clone(),
                     state: TriggerState::Invalid,
@@ -159,21 +167,19 @@ impl Control {
                 });
             }
         }
-        if caller.may(&PRIVILEGES_TO_SEE, &Pattern::everything()) {
-            for (name, lag) in lags {
-                let is_known =
-                    view.config.triggers.contains_key(&name) || view.has_set_aside(Record::Trigger, &name);
-                if !is_known && lag.age > MIN_REMOVED_LAG {
-                    let state = TriggerState::Removed;
-                    statuses.push(TriggerStatus {
-                        name,
-                        state,
-                        trigger: None,
-                        path: None,
-                        lag: Some(lag),
-                        last_error: None,
-                    });
-                }
+        for (name, lag) in lags {
+            let is_known =
+                view.config.triggers.contains_key(&name) || view.has_set_aside(Record::Trigger, &name);
+            if !is_known && lag.age > MIN_REMOVED_LAG {
+                let state = TriggerState::Removed;
+                statuses.push(TriggerStatus {
+                    name,
+                    state,
+                    trigger: None,
+                    path: None,
+                    lag: Some(lag),
+                    last_error: None,
+                });
             }
         }
         statuses

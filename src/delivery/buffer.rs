@@ -11,7 +11,9 @@ use std::time::{Instant, SystemTime};
 use foldhash::HashMap;
 
 use super::memory::{Allocation, SinkMemory};
+use super::route::Route;
 use super::text::QueueText;
+use super::traced::TracedPoints;
 use crate::codec::{Format, Template};
 use crate::config::QueueSettings;
 use crate::lease::Lease;
@@ -101,8 +103,9 @@ pub struct QueueBuffer {
     shapes: VecDeque<Arc<[u8]>>,
     /// The total length of `shapes`, in bytes.
     shapes_len: usize,
-    /// Whether a send of the first points is under way.
-    sending: bool,
+    /// When the send of the first points began, if one is under way.
+    pub sending_since: Option<Instant>,
+    pub traced: TracedPoints,
     /// Frames before this offset have been dropped from the journal.
     floor: u64,
     /// Whether the dispatcher found the queue full, and has not been told of room since.
@@ -141,7 +144,8 @@ impl QueueBuffer {
             runs: VecDeque::new(),
             shapes: VecDeque::new(),
             shapes_len: 0,
-            sending: false,
+            sending_since: None,
+            traced: TracedPoints::default(),
             floor: 0,
             awaited: false,
             short_of_memory: None,
@@ -347,6 +351,13 @@ impl QueueBuffer {
         flow.is_break().then_some(next)
     }
 
+    /// Records the traced ones among the points from the place `first` on, which have just come from a batch.
+    #[inline]
+    pub fn trace_from(&mut self, first: usize, route: &Route, batch: &Batch<'_>, precision: Precision) {
+        let cells = (first..).zip(self.points.range(first..).map(|point| point.cell));
+        self.traced.add(route, (batch, precision), cells);
+    }
+
     /// Records that the queue's last `points` points came from the offered batch.
     fn push_run(&mut self, offer: &Offer<'_>, points: usize) {
         let batch = Position { cell: 0, ..offer.from };
@@ -402,7 +413,7 @@ impl QueueBuffer {
             return None;
         }
         let array = self.text.lend(bytes)?;
-        self.sending = true;
+        self.sending_since = Some(Instant::now());
         let series = self.series_of_first(lens.len());
         let mut message = Message::new(self.encoder, array, lens, series);
         message.max_len = self.settings.batch_bytes;
@@ -459,7 +470,7 @@ impl QueueBuffer {
 
     /// Ends a send, which settled this many points. Returns how many others were dropped meanwhile.
     pub fn end_send(&mut self, settled: usize) -> usize {
-        self.sending = false;
+        self.sending_since = None;
         self.pop(settled);
         self.drop_before(self.floor)
     }
@@ -471,7 +482,7 @@ impl QueueBuffer {
             self.floor = floor;
             self.short_of_memory = None;
         }
-        let count = if self.sending {
+        let count = if self.sending_since.is_some() {
             0
         } else {
             self.runs.iter().take_while(|run| run.batch.frame < self.floor).map(|run| run.points).sum()
@@ -483,6 +494,7 @@ impl QueueBuffer {
     /// Removes the first `count` points, and frees memory where that is worth while.
     fn pop(&mut self, count: usize) {
         let mut left = count.min(self.len());
+        self.traced.popped += left as u64;
         self.text.pop(self.points.drain(..left).map(|point| point.len as usize).sum());
         while let Some(run) = self.runs.pop_front_if(|run| run.points <= left) {
             left -= run.points;
@@ -503,7 +515,7 @@ impl QueueBuffer {
     /// Shrinks a queue that is less than half full. A fuller one would soon grow again, and a send holds on to the
     /// memory that it has.
     fn give_back_spare_memory(&mut self) {
-        if self.text.capacity() > 2 * self.bytes() + KEPT_BYTES && !self.sending {
+        if self.text.capacity() > 2 * self.bytes() + KEPT_BYTES && self.sending_since.is_none() {
             self.reallocate();
         }
     }

@@ -22,6 +22,7 @@ pub mod sink_handle;
 #[cfg(test)]
 mod tests;
 mod text;
+mod traced;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -16,6 +16,7 @@ use crate::model::{Batch, Precision};
 use crate::notifier::Notifier;
 use crate::sink::{Encoder, SinkSettings};
 use crate::store::{Position, RouteName};
+use crate::trace::StepKind;
 
 /// The settings of one route. The route gets new queues when any of them changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -162,6 +163,9 @@ impl Queue {
             }
         }
         self.route.count_matched(added);
+        if self.route.metrics.tracer.is_active() {
+            buffer.trace_from(len_before, &self.route, offer.batch, template.style.precision);
+        }
         let filled =
             Filled { bytes: buffer.size() - size_before, full_at, awaits_memory: buffer.awaits_memory() };
         let wakes_sender = added > 0 && (len_before == 0 || buffer.has_full_batch() != had_full_batch);
@@ -195,6 +199,13 @@ impl Queue {
         let size_before = buffer.size();
         let dropped = change(&mut buffer);
         self.route.metrics.dropped_journal_full.inc_by(dropped as u64);
+        let why = || match dropped {
+            0 => "the point's partition has moved, and its next owner delivers the point".into(),
+            _ => {
+                format!("the journal is full, so the point is dropped for the sink {}", self.route.name.sink)
+            }
+        };
+        buffer.traced.settle(&self.route, 0, StepKind::Dropped, why, None);
         buffer.record_memory(&self.memory);
         let may_have_room = buffer.size() < size_before || size_before == 0;
         if may_have_room && buffer.take_room_signal() {

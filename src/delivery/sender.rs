@@ -21,6 +21,7 @@ use crate::model::PartitionId;
 use crate::net;
 use crate::sink::{Failure, Message, PartId, RateLimiter, Turn};
 use crate::store::{DeadLetter, DeadLetters, Origin, Position};
+use crate::trace::StepKind;
 
 /// A queue that has been empty for this long gives its memory back.
 const IDLE_AFTER: Duration = Duration::from_millis(10);
@@ -142,7 +143,17 @@ impl Sender {
         self.watch_batch_size(&attempt, history.retry.limit(), &mut history.behind_since);
         let settled = if let Attempt::Settled(points) = attempt { points } else { 0 };
         self.queue.route.metrics.retried.inc_by((points - settled) as u64);
-        self.queue.release(|buffer| buffer.end_send(settled));
+        let route = &self.queue.route;
+        self.queue.release(|buffer| {
+            match &attempt {
+                Attempt::Failed(failure) => buffer.traced.fail(route, points, failure.cause()),
+                _ => {
+                    let text = || format!("the sink {} has acknowledged the point", route.name.sink);
+                    buffer.traced.settle(route, settled, StepKind::Delivered, text, None);
+                }
+            }
+            buffer.end_send(settled)
+        });
         match attempt {
             Attempt::Settled(_) => history.backoff = net::backoff(),
             Attempt::Halved => {}
@@ -321,6 +332,16 @@ impl Sender {
         self.queue.route.metrics.dead_lettered.inc();
         self.queue.route.metrics.last_error.set(&format!("{}: {cause}", name.sink));
         self.sink_handle.dead_lettered(&self.queue, id, cause);
+        let text =
+            || format!("the sink {} has refused the point, which is now the dead letter {id}", name.sink);
+        let reason = format!("{:.500}", failure.in_full());
+        self.queue.buffer.lock().traced.settle(
+            &self.queue.route,
+            message.points(),
+            StepKind::Refused,
+            text,
+            Some(&reason),
+        );
         Ok(())
     }
 

@@ -250,6 +250,7 @@ impl Engine {
                 context: StageContext {
                     feedback: self.feedback.clone(),
                     metrics: Arc::new(metrics),
+                    alerts: self.metrics.alerts.clone(),
                     abort: thread.abort.clone(),
                 },
                 watermarks: self.watermarks.clone(),

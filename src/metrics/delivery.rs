@@ -3,6 +3,7 @@
 use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntGauge};
 
 use super::{Health, LastError, Metrics, Mirrored, Warnings};
+use crate::trace::Tracer;
 
 /// The upper bounds of the latency histogram's buckets, in seconds.
 const LATENCY_BUCKETS: [f64; 15] =
@@ -19,6 +20,8 @@ pub struct RouteMetrics {
     pub queue_depth: IntGauge,
     pub lag_seconds: Gauge,
     pub lag_bytes: IntGauge,
+    pub unanswered_seconds: Gauge,
+    pub tracer: Tracer,
     pub sink_warnings: Warnings,
     /// The last error of the route's trigger.
     pub last_error: LastError,
@@ -36,7 +39,11 @@ impl Metrics {
     pub fn route(&self, trigger: &str, sink: &str) -> RouteMetrics {
         let route = self.labelled(&[("trigger", trigger), ("sink", sink)]);
         let lag = route.opts("lag_seconds", "Age of the oldest point that is not yet delivered.");
+        let unanswered =
+            route.opts("unanswered_seconds", "How long the oldest send under way has waited for its answer.");
         RouteMetrics {
+            unanswered_seconds: route.register(unanswered, Gauge::with_opts),
+            tracer: self.tracer.clone(),
             matched: route.counter("points_matched_total", "Points taken from the journal for a sink."),
             delivered: route.counter("points_delivered_total", "Points that a sink acknowledged."),
             retried: route.counter("points_retried_total", "Points in sends that failed and were kept."),

@@ -25,6 +25,11 @@ impl LastError {
         self.0.lock().take().map(|(_, cause)| cause)
     }
 
+    /// Returns the error's time and its message.
+    pub fn dated(&self) -> Option<(Timestamp, String)> {
+        self.0.lock().clone()
+    }
+
     /// Returns the error's time and message as one line.
     pub fn get(&self) -> Option<String> {
         self.0.lock().as_ref().map(|(time, cause)| format!("{time:.0} {cause}"))

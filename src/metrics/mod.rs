@@ -1,9 +1,10 @@
-//! Metrics, and the warnings and last errors that the status shows.
+//! Metrics, and the warnings, last errors and firing alerts that the status shows.
 //!
 //! `registry` keeps all series. `source`, `trigger`, `delivery`, `storage` and `process` define the metrics of
 //! their subjects, each with its name and meaning. A metric that only one type of source has is defined in
 //! that source's folder.
 
+mod alerts;
 mod delivery;
 mod last_error;
 mod merges;
@@ -17,6 +18,7 @@ mod totals;
 mod trigger;
 mod warnings;
 
+pub use alerts::{AlertChanges, AlertKey, AlertPart, FiringAlerts};
 pub use delivery::{RouteMetrics, SinkMetrics};
 pub use last_error::LastError;
 pub use merges::Merges;

@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
-use super::{LastError, Mirrored, Warnings};
+use super::{FiringAlerts, LastError, Mirrored, Warnings};
+use crate::trace::Tracer;
 
 pub(super) const NAMESPACE: &str = "afterwrite";
 
@@ -38,6 +39,9 @@ pub struct Metrics {
     registry: Registry,
     /// Each series by its labels and its name.
     series: Arc<Mutex<BTreeMap<SeriesKey, Series>>>,
+    pub alerts: FiringAlerts,
+    /// Goes with the metrics to each source, trigger and route.
+    pub tracer: Tracer,
 }
 
 impl Metrics {

@@ -5,6 +5,7 @@
 use prometheus::{IntCounter, IntGauge};
 
 use super::{Health, Labelled, LastError, Metrics, Mirrored, Warnings};
+use crate::trace::Tracer;
 
 /// The metrics that every source has.
 #[derive(Clone)]
@@ -20,6 +21,7 @@ pub struct SourceMetrics {
     pub deletes_dropped: IntCounter,
     pub warnings: Warnings,
     pub last_error: LastError,
+    pub tracer: Tracer,
 }
 
 /// The metrics of a source that reads messages from a broker.
@@ -55,6 +57,7 @@ impl Metrics {
                 .counter("deletes_dropped_total", "Deletes that were read and will never be applied."),
             warnings: self.warnings("source", name),
             last_error: source.last_error(),
+            tracer: self.tracer.clone(),
         }
     }
 

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use prometheus::{IntCounter, IntGauge};
 
 use super::{LastError, Merges, Metrics, Mirrored, Warnings};
+use crate::trace::Tracer;
 
 /// Why a trigger's logic left out a point or a window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,6 +25,22 @@ impl Skip {
     /// The values of the `reason` label, in the order of the variants.
     pub const ALL: [&str; 8] =
         ["where", "having", "null", "mismatch", "late", "future", "dropped", "replaced"];
+
+    /// Says why, for a trace, and names the setting that has decided.
+    pub fn explanation(self) -> (&'static str, Option<&'static str>) {
+        match self {
+            Self::Where => ("`where` is not true for the point", Some("where")),
+            Self::Having => ("`having` is not true for the window", Some("having")),
+            Self::Null => ("`select` gives NULL", Some("select")),
+            Self::Mismatch => ("a value is of the wrong kind for an expression", None),
+            Self::Late => ("the point is out of order, or repeats a timestamp", None),
+            Self::Future => ("the point is more than max_ahead in the future", Some("max_ahead")),
+            Self::Dropped => ("the script has dropped the point", None),
+            Self::Replaced => {
+                ("the window has a point with this timestamp already, and counts only the newer", None)
+            }
+        }
+    }
 }
 
 /// The metrics of a trigger that has logic.
@@ -48,6 +65,7 @@ pub struct TriggerMetrics {
     pub group_partitions: Arc<Mutex<Merges>>,
     pub warnings: Warnings,
     pub last_error: LastError,
+    pub tracer: Tracer,
 }
 
 impl TriggerMetrics {
@@ -138,6 +156,7 @@ impl Metrics {
             group_partitions: Arc::default(),
             warnings: self.warnings("trigger", name),
             last_error: trigger.last_error(),
+            tracer: self.tracer.clone(),
         }
     }
 

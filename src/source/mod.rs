@@ -30,7 +30,7 @@ pub use message::{
 pub use settings::{Capabilities, SourceConfig, SourceSettings, SourceType, StreamRequest, stream_types};
 pub use watchers::{Watch, WatchItem, Watchers};
 pub use watermarks::{WatermarkTracker, Watermarks};
-pub use writer::{CheckpointWriter, Demand, SourceWriter, checkpoint_key};
+pub use writer::{CheckpointWriter, Demand, SourceWriter, checkpoint_key, trace_read};
 
 use settings::{LogStart, Start};
 

@@ -11,6 +11,7 @@ use crate::journal::{Checkpoints, FrameKind, Journal, PendingFrame, SyncAck};
 use crate::matching::{Pattern, Selection};
 use crate::metrics::{SourceMetrics, Warning};
 use crate::model::{Batch, Batches, Kind, Kinds, PartitionId, Precision};
+use crate::trace::{Step, StepKind, Subject, Tracer};
 
 /// The size in bytes at which a frame counts as full.
 const FRAME_LEN: usize = 256 << 10;
@@ -165,11 +166,12 @@ impl SourceWriter {
         }
     }
 
-    /// Counts a batch, shows it to live queries, and adds its needed columns to the current frame. Returns how
+    /// Counts a batch, shows it to live queries and traces, and adds its needed columns to the current frame. Returns how
     /// many points those have.
     pub fn take(&mut self, batch: &Batch<'_>, metrics: &SourceMetrics) -> u64 {
         self.follow_demand();
         self.watchers.show_batch(&self.source, batch);
+        trace_read(batch, &self.source, self.origin.0, &metrics.tracer);
         let needed = self.needed.columns(batch);
         let mut columns = 0;
         let mut points = 0;
@@ -327,6 +329,20 @@ pub(super) fn checkpoints_of<'a>(
 ) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
     let prefix = checkpoint_key(source, "");
     all.iter().filter_map(move |(key, value)| Some((key.strip_prefix(&prefix)?, value.as_slice())))
+}
+
+/// Records that a source has read the traced points of a batch, for as long as the traces have room.
+#[inline]
+pub fn trace_read(batch: &Batch<'_>, source: &str, precision: Precision, tracer: &Tracer) {
+    let columns = tracer.columns(batch, None);
+    if columns.is_empty() {
+        return;
+    }
+    for subject in Subject::each(batch, &columns, precision) {
+        if !tracer.record(&Step::new(StepKind::Read, "", subject, source.into())) {
+            break;
+        }
+    }
 }
 
 /// Reports the changes of the kinds that a store cannot apply.

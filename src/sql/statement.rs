@@ -35,6 +35,7 @@ pub enum Statement {
     ExplainStream(String),
     ShowStreams,
     ShowGaps,
+    ShowAlerts,
     Select(Select),
 }
 
@@ -81,11 +82,16 @@ pub struct Select {
     pub limit: Option<u64>,
 }
 
-/// The stream or path that a `SELECT` reads from.
+/// The stream, path or trigger that a `SELECT` reads from.
 #[derive(Debug, Clone, PartialEq)]
 pub enum FromClause {
-    Stream { name: String, alias: Option<String> },
+    Stream {
+        name: String,
+        alias: Option<String>,
+    },
     Path(Pattern),
+    /// The outputs of the trigger with this name.
+    Trigger(String),
 }
 
 /// Parses one statement, which may end with a semicolon.
@@ -121,8 +127,9 @@ impl Parser<'_> {
             "SHOW" if self.takes("TRIGGERS") => Statement::ShowTriggers,
             "SHOW" if self.takes("STREAMS") => Statement::ShowStreams,
             "SHOW" if self.takes("GAPS") => Statement::ShowGaps,
+            "SHOW" if self.takes("ALERTS") => Statement::ShowAlerts,
             "SHOW" if self.takes("CREATE") => Statement::ShowCreateTrigger(self.named("TRIGGER")?),
-            "SHOW" => return Err(self.expected("TRIGGERS, STREAMS, GAPS or CREATE TRIGGER")),
+            "SHOW" => return Err(self.expected("TRIGGERS, STREAMS, ALERTS, GAPS or CREATE TRIGGER")),
             "DESC" | "DESCRIBE" => Statement::DescribeStream(self.named("STREAM")?),
             "EXPLAIN" => Statement::ExplainStream(self.named("STREAM")?),
             "SELECT" => Statement::Select(self.select(text)?),
@@ -314,13 +321,24 @@ impl Parser<'_> {
         Ok(columns)
     }
 
+    /// Whether `TRIGGER` and a name come next. Alone, that word is the name of a stream.
+    fn names_a_trigger(&self) -> bool {
+        let mut ahead = self.tokens.clone().map(|token| token.kind);
+        ahead.next().is_some_and(|word| word.is("TRIGGER"))
+            && ahead
+                .next()
+                .is_some_and(|next| !["AS", "WHERE", "LIMIT", ";"].iter().any(|word| next.is(word)))
+    }
+
     /// Parses the rest of a statement after `SELECT`. `text` is the whole statement.
     fn select(&mut self, text: &str) -> Parsed<Select> {
         let qualifier_at = self.at();
         let qualifier = self.qualifier_of_star()?;
         let columns = if self.takes("*") { Vec::new() } else { self.columns(text)? };
         self.require("FROM")?;
+        let names_a_trigger = self.names_a_trigger();
         let from = match self.tokens.peek().map(|token| &token.kind) {
+            _ if names_a_trigger => FromClause::Trigger(self.named("TRIGGER")?),
             Some(TokenKind::Path(_)) => FromClause::Path(self.path(str::parse)?),
             _ => FromClause::Stream {
                 name: self.name()?,

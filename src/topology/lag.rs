@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -35,15 +36,19 @@ impl LagMeter {
         for (ResumedRoute { route, queues, .. }, progress) in self.dispatcher.lock().progress() {
             let mut age = of_logic.get(&route.name.trigger).map(|lag| lag.age).unwrap_or_default();
             let mut depth = 0;
+            let mut unanswered = Duration::ZERO;
             for queue in queues {
                 let buffer = queue.buffer.lock();
                 depth += buffer.len();
+                unanswered =
+                    unanswered.max(buffer.sending_since.map(|since| since.elapsed()).unwrap_or_default());
                 let waited = buffer.waiting_since().and_then(|received| received.elapsed().ok());
                 age = age.max(waited.unwrap_or_default());
             }
             let bytes = progress.queues.iter().map(|at| head.saturating_sub(at.frame)).max().unwrap_or(0);
             route.metrics.queue_depth.set(depth as i64);
             route.metrics.lag_seconds.set(age.as_secs_f64());
+            route.metrics.unanswered_seconds.set(unanswered.as_secs_f64());
             route.metrics.lag_bytes.set(bytes as i64);
             raise(&mut lags, &route.name.trigger, Lag { age, bytes });
             backlog = backlog.max(bytes);

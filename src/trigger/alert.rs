@@ -196,10 +196,21 @@ impl AlertText {
 
     /// Fills in the annotations, and returns an alert that fires from `clock` on.
     pub fn alert(&self, labels: Texts, subject: &Subject<'_>, clock: Micros) -> Alert {
-        let value_of = |name: &str| labels.get(name).map(Cow::from).or_else(|| subject.get(name));
-        let annotations =
-            self.annotations.iter().map(|(name, text)| (name.clone(), filled(text, value_of))).collect();
+        let annotations = self.annotations(&labels, subject);
         Alert::firing(labels, annotations, clock)
+    }
+
+    pub fn annotations(&self, labels: &Texts, subject: &Subject<'_>) -> Texts {
+        let value_of = |name: &str| labels.get(name).map(Cow::from).or_else(|| subject.get(name));
+        self.annotations.iter().map(|(name, text)| (name.clone(), filled(text, value_of))).collect()
+    }
+
+    /// Whether an annotation changes from one reading to the next.
+    pub fn shows_reading(&self) -> bool {
+        self.annotations
+            .values()
+            .flat_map(|text| placeholders::names(text))
+            .any(|name| READING.contains(&name))
     }
 }
 

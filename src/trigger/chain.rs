@@ -8,7 +8,7 @@ use super::script::{Calls, Script};
 use super::{Arrival, Definition, Output, Pause, StageContext, StageDefinition};
 use crate::journal::FrameKind;
 use crate::matching::Selection;
-use crate::metrics::TriggerMetrics;
+use crate::metrics::{AlertChanges, TriggerMetrics};
 use crate::model::{Assignment, Batch, Batches, Kind, Micros, PartitionId, Precision, Watermark};
 use crate::store::StateRows;
 
@@ -358,6 +358,15 @@ impl Chain {
         if let Some(passed) = &mut self.passed {
             passed.flush(output);
         }
+    }
+
+    /// Returns the alerts that have fired, changed or ended since the last call.
+    pub fn take_alert_changes(&mut self) -> AlertChanges {
+        let mut changes = AlertChanges::new();
+        for link in &mut self.links {
+            changes.append(either!(&mut link.logic, inner => &mut inner.emitter.alert_changes));
+        }
+        changes
     }
 
     fn take_changes(&mut self) -> StateRows {

@@ -23,6 +23,7 @@ mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod window;
 
 use std::collections::BTreeMap;
@@ -38,15 +39,17 @@ pub use definition::{
     StageDefinition, StateLimits,
 };
 pub use feedback::{Channel, Feedback};
-pub use output::Output;
+pub use output::{DiscardingOutput, Output};
 pub use process::{SCRIPT_PROCESS_COMMAND, ScriptProcess, StreamScript, serve_scripts};
 pub use query::{PointQuery, RowQuery};
+pub use rules::Program;
 pub use simulation::{OBJECT, Simulated, Simulation, simulated_point};
 pub use stage::Stage;
 pub use window::WindowSettings;
 
-use crate::metrics::TriggerMetrics;
+use crate::metrics::{FiringAlerts, TriggerMetrics};
 use crate::model::{Micros, PartitionId, Precision};
+use crate::trace::Tracer;
 
 /// When a batch arrived, from which partition, and in what unit its timestamps are.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -77,8 +80,17 @@ pub struct StageContext {
     pub feedback: Arc<Feedback>,
     /// The metrics of each trigger, by name. A trigger that is missing here is counted nowhere.
     pub metrics: Arc<BTreeMap<String, TriggerMetrics>>,
+    /// The list to which the stage adds its firing alerts.
+    pub alerts: FiringAlerts,
     /// Ends the child process that runs a stage's scripts. The stage's state must not be saved after that.
     pub abort: CancellationToken,
+}
+
+impl StageContext {
+    /// Returns the tracer that its triggers share, unless they are counted nowhere.
+    fn tracer(&self) -> Option<&Tracer> {
+        self.metrics.values().next().map(|metrics| &metrics.tracer)
+    }
 }
 
 /// A callback for each changed key of a trigger's state. It gets the key and its value, or `None` if the key

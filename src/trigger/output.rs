@@ -1,13 +1,15 @@
-//! Buffers one trigger's outputs, and counts the points that it skips.
+//! Buffers one trigger's outputs, counts the points that it skips, and records the steps of those that are traced.
 
 use tracing::warn;
 
 use super::alert::Firing;
-use super::{Channel, Cql, Definition, Recipient, StageContext};
+use super::trace::TriggerTrace;
+use super::{Channel, Cql, Definition, Recipient, StageContext, Texts};
 use crate::journal::FrameKind;
-use crate::metrics::{Skip, TriggerMetrics, Warning};
+use crate::metrics::{AlertChanges, AlertKey, Skip, TriggerMetrics, Warning};
 use crate::model::{Batch, Batches, Layout, Micros, Point, PointWriter, Precision, Value};
 use crate::throttle::Throttle;
+use crate::trace::StepKind;
 
 /// A buffer that holds this many bytes is written out without waiting for a flush.
 pub(super) const SPILL_LEN: usize = 256 << 10;
@@ -22,7 +24,7 @@ pub trait Output {
 }
 
 /// An [`Output`] that discards everything, for commands that have no outputs.
-pub(super) struct DiscardingOutput;
+pub struct DiscardingOutput;
 
 impl Output for DiscardingOutput {
     fn output(&mut self, _: &FrameKind, _: Precision, _: &Batches) {}
@@ -127,6 +129,9 @@ pub struct Emitter {
     pub onward: Option<Onward>,
     /// The number of alerts that are firing.
     pub firing: usize,
+    /// The changes to those alerts that the list of firing alerts has yet to get.
+    pub alert_changes: AlertChanges,
+    pub trace: TriggerTrace,
     mutes_alerts: bool,
     pub counters: Counters,
     pub metrics: TriggerMetrics,
@@ -157,7 +162,10 @@ impl Emitter {
             };
             [false, true].map(of_kind).into_iter().filter(|stream| !stream.sinks().is_empty()).collect()
         };
+        let metrics = context.metrics.get(name).cloned().unwrap_or_default();
         Self {
+            trace: TriggerTrace::new(name, metrics.tracer.clone()),
+            alert_changes: AlertChanges::new(),
             trigger: name.clone(),
             streams,
             late: OutputBuffer::new(name, &definition.late, false),
@@ -166,7 +174,7 @@ impl Emitter {
             firing: 0,
             mutes_alerts: definition.mutes_alerts,
             counters: Counters::default(),
-            metrics: context.metrics.get(name).cloned().unwrap_or_default(),
+            metrics,
             failure_logs: Throttle::default(),
         }
     }
@@ -182,6 +190,7 @@ impl Emitter {
         output: &mut dyn Output,
     ) {
         self.counters.points_out += 1;
+        self.trace.output(point);
         for stream in addressed(&mut self.streams, only).filter(|stream| !stream.takes_alerts()) {
             stream.push(point, precision, output);
         }
@@ -201,6 +210,7 @@ impl Emitter {
         output: &mut dyn Output,
     ) {
         self.counters.points_out += chosen.len() as u64;
+        self.trace.changes(row, chosen);
         for stream in addressed(&mut self.streams, only).filter(|stream| !stream.takes_alerts()) {
             stream.writer_for(precision, output).batches().push_columns(row, chosen);
         }
@@ -228,8 +238,26 @@ impl Emitter {
 
     /// Announces that an alert has begun to fire.
     pub fn fire(&mut self, firing: &Firing, timestamp: i64, output: &mut dyn Output) {
-        self.firing += 1;
+        self.add_firing(firing);
+        self.trace.alert(firing, "the alert fires");
         self.announce(firing, timestamp, output);
+    }
+
+    /// Counts and lists a firing alert, without announcing it.
+    pub fn add_firing(&mut self, firing: &Firing) {
+        self.firing += 1;
+        self.annotate(firing, firing.alert.annotations.clone());
+    }
+
+    /// Sets the annotations with which a firing alert is listed, and repeated to Alertmanager.
+    pub fn annotate(&mut self, firing: &Firing, annotations: Texts) {
+        self.alert_changes.insert(AlertKey::new(&self.trigger, &firing.alert), Some(annotations));
+    }
+
+    /// Stops counting and listing an alert, without announcing that.
+    pub fn remove_firing(&mut self, firing: &Firing) {
+        self.firing = self.firing.saturating_sub(1);
+        self.alert_changes.insert(AlertKey::new(&self.trigger, &firing.alert), None);
     }
 
     /// Announces once more an alert that was firing already.
@@ -245,7 +273,8 @@ impl Emitter {
         clock: Micros,
         output: &mut dyn Output,
     ) {
-        self.firing = self.firing.saturating_sub(1);
+        self.remove_firing(&firing);
+        self.trace.alert(&firing, "the alert resolves");
         firing.alert.resolve(clock);
         self.announce(&firing, timestamp.unwrap_or(firing.precision.of_clock(clock)), output);
     }
@@ -272,6 +301,7 @@ impl Emitter {
         if let Some(count) = self.counters.skipped.get_mut(reason as usize) {
             *count += 1;
         }
+        self.trace.skipped(reason);
     }
 
     /// Counts and reports a point that is late or too far ahead, and sends it to the `late` sinks.
@@ -292,7 +322,16 @@ impl Emitter {
 
     /// Reports a warning, with the point as its example.
     pub fn warn(&self, warning: Warning, Point { device, measurement, timestamp, .. }: &Point<'_>) {
-        self.metrics.warnings.report(warning, 1, || format!("{device}.{measurement} at {timestamp}"));
+        self.report(warning, || format!("{device}.{measurement} at {timestamp}"));
+    }
+
+    /// Reports a warning about the point or the window that is being evaluated.
+    pub fn report(&self, warning: Warning, example: impl Fn() -> String) {
+        self.trace.note(StepKind::Warning, || {
+            let explanation = warning.explanation();
+            format!("{} ({}); {}", explanation.message, example(), explanation.advice)
+        });
+        self.metrics.warnings.report(warning, 1, example);
     }
 
     pub fn dead_letter(
@@ -325,6 +364,7 @@ impl Emitter {
             );
         }
         self.metrics.last_error.set(&reason);
+        self.trace.failed(points, precision, &reason);
         output.dead_letter(&self.trigger, reason, precision, points);
     }
 

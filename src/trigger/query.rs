@@ -1,13 +1,16 @@
 //! A live query's columns and filter: points or rows in, JSON objects out.
 
 use crate::codec::stream::{Message, Row, Stream, within_element};
-use crate::expression::{CompiledExpression, Compiler, Level, RowInput, Scope};
+use crate::expression::{Attribute, CompiledExpression, Compiler, Level, RowInput, Scope};
 use crate::matching::{Pattern, Selection};
 use crate::model::{Batch, Value, put_text, put_value};
 use crate::sql::{self, Form, Select, SqlError};
 
 /// The columns that `*` stands for in a query of points.
 const POINT_COLUMNS: [&str; 4] = ["device", "measurement", "timestamp", "value"];
+
+/// The further column of a trigger's outputs, which names the sinks that each is for.
+const SINKS_COLUMN: &str = "sinks";
 
 /// The size limit for a row's JSON, and for the lists and structs that go into it.
 const MAX_ROW_LEN: usize = 64 << 20;
@@ -82,14 +85,31 @@ pub struct PointQuery {
     others: Vec<String>,
     /// All series that the query reads.
     pub reach: Vec<Pattern>,
+    /// The value of [`SINKS_COLUMN`], in a query of outputs.
+    sinks: [Attribute; 1],
 }
 
 impl PointQuery {
     pub fn new(select: &Select, path: &Pattern) -> Result<Self, SqlError> {
+        Self::with_columns(select, path, &[])
+    }
+
+    /// Makes a query of a trigger's outputs. Call [`Self::set_sinks`] before each batch.
+    pub fn of_outputs(select: &Select) -> Result<Self, SqlError> {
+        Self::with_columns(select, &Pattern::everything(), &[SINKS_COLUMN.into()])
+    }
+
+    pub fn set_sinks(&mut self, sinks: &[String]) {
+        let text = sinks.join(", ");
+        self.sinks = [Attribute { value: Some(Value::Text(text.clone().into())), text }];
+    }
+
+    fn with_columns(select: &Select, path: &Pattern, further: &[String]) -> Result<Self, SqlError> {
         let named =
             |name: &str| (name.to_owned(), sql::Expression { at: 0, form: Form::Name(vec![name.into()]) });
-        let all = POINT_COLUMNS.map(named);
-        let mut compiler = Compiler::new(&[]);
+        let all =
+            Vec::from_iter(POINT_COLUMNS.into_iter().chain(further.iter().map(String::as_str)).map(named));
+        let mut compiler = Compiler::new(further);
         let columns = if select.columns.is_empty() { &all } else { select.columns.as_slice() };
         let projection = Projection::compile(columns, select, &mut compiler, Level::Point)?;
         if compiler.needs.earlier_points || !compiler.needs.followed.is_empty() {
@@ -100,7 +120,13 @@ impl PointQuery {
         }
         let others = compiler.needs.columns;
         let reach = others.iter().filter_map(|name| path.sibling(name)).chain([path.clone()]).collect();
-        Ok(Self { projection, selection: Selection::new([path]), others, reach })
+        Ok(Self {
+            projection,
+            selection: Selection::new([path]),
+            others,
+            reach,
+            sinks: [Attribute::default()],
+        })
     }
 
     pub fn headings(&self) -> Vec<String> {
@@ -121,6 +147,7 @@ impl PointQuery {
                     timestamp,
                     value: Some(&value),
                     columns: &others,
+                    attributes: &self.sinks,
                     row,
                     ..Scope::default()
                 };

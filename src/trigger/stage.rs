@@ -8,6 +8,7 @@ use super::process::RemoteChain;
 use super::script::Calls;
 use super::{Arrival, Output, StageContext, StageDefinition};
 use crate::journal::{SourceSnapshot, Tick};
+use crate::metrics::AlertPart;
 use crate::model::{Assignment, Batch, Micros, PartitionId, Watermark};
 use crate::store::StateRows;
 
@@ -23,6 +24,7 @@ pub struct Stage {
     runner: Runner,
     /// The partition assignments as of the last tick, for those of the stage's sources that have partitions.
     assignments: Option<Vec<Assignment>>,
+    alerts: AlertPart,
 }
 
 impl Stage {
@@ -32,7 +34,7 @@ impl Stage {
         } else {
             Runner::Local(Chain::new(definition.clone(), context, &Calls::default())?.into())
         };
-        Ok(Self { definition, runner, assignments: None })
+        Ok(Self { definition, runner, assignments: None, alerts: context.alerts.part() })
     }
 
     /// Returns why the stage's triggers can no longer be run, if so. A failed stage does nothing, and its
@@ -45,10 +47,20 @@ impl Stage {
     }
 
     fn execute(&mut self, command: StageCommand, output: &mut dyn Output) -> Result<StateRows, String> {
-        match &mut self.runner {
+        let outcome = match &mut self.runner {
             Runner::Local(chain) => chain.execute(&command, output),
             Runner::Remote(chain) => chain.execute(command, output),
-        }
+        };
+        self.list_alerts();
+        outcome
+    }
+
+    /// Brings the list of firing alerts up to date.
+    fn list_alerts(&mut self) {
+        self.alerts.apply(match &mut self.runner {
+            Runner::Local(chain) => chain.take_alert_changes(),
+            Runner::Remote(chain) => std::mem::take(&mut chain.alert_changes),
+        });
     }
 
     /// Executes a command that can fail only if the whole stage fails.
@@ -202,6 +214,7 @@ impl Stage {
             Runner::Local(chain) => chain.flush(output),
             Runner::Remote(chain) => chain.flush(output),
         }
+        self.list_alerts();
     }
 
     /// Returns the rows of state that have changed since the last call. Flush the stage first.

@@ -9,3 +9,5 @@ mod progress;
 mod prompt;
 pub mod replay;
 pub mod sql;
+pub mod status;
+pub mod trace;

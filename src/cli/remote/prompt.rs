@@ -24,7 +24,8 @@ START TRIGGER name;  STOP TRIGGER name;  DROP TRIGGER name;  SHOW TRIGGERS;
 CREATE OR REPLACE TRIGGER name ...;  SHOW CREATE TRIGGER name;
 CREATE STREAM name (field type, ...) WITH (DATASOURCE = \"topic\");
 DESCRIBE STREAM name;  EXPLAIN STREAM name;  DROP STREAM name;  SHOW STREAMS;
-SELECT * FROM stream [WHERE ...] [LIMIT n];  SELECT * FROM root.path.**;  SHOW GAPS;
+SELECT * FROM stream [WHERE ...] [LIMIT n];  SELECT * FROM root.path.**;
+SELECT * FROM TRIGGER name;  SHOW ALERTS;  SHOW GAPS;
 Tab completes, Ctrl-C ends a query, and `quit` or Ctrl-D leaves.";
 /// The words that Tab completes, separated by whitespace.
 const KEYWORDS: &str = "AFTER AND ARRAY AS BEFORE BETWEEN BIGINT BOOLEAN BYTEA CONF_KEY CREATE DATASOURCE DATETIME DELIMITER DESCRIBE DROP \
@@ -58,7 +59,7 @@ impl Completer for Names {
             "TRIGGER" => names(&self.triggers),
             "STREAM" | "FROM" => names(&self.streams),
             _ => {
-                let all = if previous == "SHOW" { "GAPS STREAMS TRIGGERS" } else { KEYWORDS };
+                let all = if previous == "SHOW" { "ALERTS GAPS STREAMS TRIGGERS" } else { KEYWORDS };
                 let keywords =
                     all.split_whitespace().filter(|keyword| keyword.starts_with(&word.to_uppercase()));
                 keywords.map(|keyword| format!("{keyword} ")).collect()

@@ -19,6 +19,9 @@ pub struct Arguments {
     /// End there, not now
     #[arg(long, value_name = "TIME", value_parser = time)]
     to: Option<Timestamp>,
+    /// Only these of the trigger's series
+    #[arg(long)]
+    path: Option<String>,
     /// Print what would be sent, one JSON object a line, and send nothing
     #[arg(long)]
     dry_run: bool,
@@ -30,10 +33,10 @@ pub struct Arguments {
 }
 
 pub async fn replay(
-    Arguments { trigger, from, to, dry_run, edited, connection }: Arguments,
+    Arguments { trigger, from, to, path, dry_run, edited, connection }: Arguments,
 ) -> anyhow::Result<()> {
     let edited = edited.map(|file| Config::trigger_alone(&trigger, &file.into())).transpose()?;
     let client = connection.client()?;
-    let answer = client.post("replay", &ReplayRequest { trigger, from, to, dry_run, edited }).await?;
+    let answer = client.post("replay", &ReplayRequest { trigger, from, to, path, dry_run, edited }).await?;
     follow(answer, client.prints_json, dry_run).await
 }

@@ -3,6 +3,7 @@
 //! Logic that has not changed since has its outputs in the journal, and those are taken as they are.
 //! Otherwise it runs anew over the sources' frames, from an empty state.
 
+mod narrowing;
 mod out;
 mod sender;
 
@@ -19,12 +20,13 @@ use crate::config::{Config, Trigger};
 use crate::delivery::routes::configured_settings;
 use crate::engine::AllVersions;
 use crate::journal::{Frame, FrameKind, Journal};
-use crate::matching::Selection;
+use crate::matching::{Pattern, Selection};
 use crate::metrics::Metrics;
 use crate::model::{Batch, Batches, Micros, Precision, batches, clock_at};
 use crate::store::RouteName;
 use crate::topology::Topology;
 use crate::trigger::{Arrival, Definition, Pause, Stage, StageContext, StageDefinition};
+use narrowing::Narrowing;
 use out::ReplayOutput;
 use sender::ReplaySender;
 
@@ -76,6 +78,8 @@ pub struct Replay {
     store: String,
     /// The times at which the points to replay were read from their source.
     times: Range<SystemTime>,
+    /// The series to replay, if those are not all of the trigger's.
+    path: Option<Pattern>,
     /// The part of the journal to read.
     offsets: Range<u64>,
     /// The senders by sink, or `None` in a dry run.
@@ -86,12 +90,13 @@ pub struct Replay {
 }
 
 impl Topology {
-    /// Prepares a replay of a trigger, for the points that were read from their source within `times`.
+    /// Prepares a replay of a trigger, for the points that were read from their source within `times`. A path
+    /// narrows it to some series.
     pub fn replay(
         &self,
         config: &Config,
         trigger: &Trigger,
-        times: Range<SystemTime>,
+        (times, path): (Range<SystemTime>, Option<&Pattern>),
         is_dry: bool,
     ) -> anyhow::Result<Replay> {
         let name = &trigger.logic.name;
@@ -103,6 +108,7 @@ impl Topology {
             .is_none_or(|running| running.logic != trigger.logic || running.selector != trigger.selector);
         let is_recorded = !is_edited
             && !trigger.logic.is_stopped()
+            && (path.is_none() || trigger.logic.script.is_none())
             && AllVersions::load(&self.storage)?.unchanged_since(name).is_some_and(|since| since <= from);
         let logic = Definition { pause: Pause::Never, ..trigger.logic.clone() };
         let source = trigger.selector.sources.iter().flatten().next();
@@ -116,8 +122,14 @@ impl Topology {
                 trigger: logic.into(),
             }),
         };
-        let mut warnings =
-            if is_recorded { Vec::new() } else { self.left_out_warnings(config, trigger, from) };
+        let mut warnings = Vec::from_iter(self.short_journal_warning(times.start));
+        if !is_recorded {
+            for source in config.sources.keys().filter(|source| trigger.selector.sees(source)) {
+                warnings.extend(
+                    trigger.reads().filter_map(|path| self.left_out_warning(config, source, path, from)),
+                );
+            }
+        }
         if stage.is_some() {
             warnings.push("the logic runs anew from an empty state".into());
         }
@@ -130,6 +142,7 @@ impl Topology {
             store: source.and_then(|source| config.sources.get(source)?.store().cloned()).unwrap_or_default(),
             offsets: journal.offset_before(times.start)..journal.head(),
             times,
+            path: path.cloned(),
             senders,
             context: StageContext { feedback: config.feedback.clone(), ..StageContext::default() },
             journal: journal.clone(),
@@ -162,40 +175,38 @@ impl Topology {
         senders
     }
 
-    /// Returns a warning for each source and path of the trigger that has not been journalled in full since
-    /// `from`.
-    fn left_out_warnings(&self, config: &Config, trigger: &Trigger, from: Micros) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for (source, settings) in config.sources.iter().filter(|(source, _)| trigger.selector.sees(source)) {
-            for path in trigger.reads().filter(|path| settings.may_have(*path)) {
-                let when = match self.journalled.since(source, path) {
-                    Some(since) if since <= from => continue,
-                    Some(since) => {
-                        let Ok(since) = Timestamp::from_microsecond(since) else { continue };
-                        format!("until {since:.0}")
-                    }
-                    None => "so far".into(),
-                };
-                warnings.push(format!(
-                    "{when}, series of {path} from {source} that no trigger needed were left out of the journal; journal.keep keeps them"
-                ));
-            }
-        }
-        warnings
+    /// Returns a warning if a source's series of a path have not been journalled in full since `from`.
+    pub(super) fn left_out_warning(
+        &self,
+        config: &Config,
+        source: &str,
+        path: &Pattern,
+        from: Micros,
+    ) -> Option<String> {
+        config.sources.get(source).filter(|settings| settings.may_have(path))?;
+        let when = match self.journalled.since(source, path) {
+            Some(since) if since <= from => return None,
+            Some(since) => format!("until {:.0}", Timestamp::from_microsecond(since).ok()?),
+            None => "so far".into(),
+        };
+        Some(format!(
+            "{when}, series of {path} from {source} that no trigger needed were left out of the journal; journal.keep keeps them"
+        ))
+    }
+
+    /// Returns a warning if the journal's oldest whole frame was read after `from`.
+    pub(super) fn short_journal_warning(&self, from: SystemTime) -> Option<String> {
+        let journal = &self.storage.journal;
+        let begins = match journal.reader().frames(journal.whole_from()..journal.head()).next() {
+            Some(Ok(oldest)) => oldest.received,
+            _ => SystemTime::now(),
+        };
+        let time = Timestamp::try_from(begins).ok().filter(|_| begins > from)?;
+        Some(format!("the journal begins at {time:.0}; journal.retention and max_size say how much it keeps"))
     }
 }
 
 impl Replay {
-    /// Returns when the journal's oldest whole frame was read, if the replay would have begun before that.
-    pub fn journal_begins(&self) -> Option<SystemTime> {
-        let whole = self.journal.whole_from()..self.offsets.end;
-        let begins = match self.journal.reader().frames(whole).next() {
-            Some(Ok(oldest)) => oldest.received,
-            _ => SystemTime::now(),
-        };
-        (begins > self.times.start).then_some(begins)
-    }
-
     /// Runs the replay, and blocks until its points are settled.
     /// Fails if the replay is aborted, or if frames left the journal before it came to them.
     pub fn run(
@@ -207,6 +218,7 @@ impl Replay {
         let mut out = ReplayOutput {
             senders: self.senders.take(),
             store: &self.store,
+            narrowing: self.path.as_ref().map(|path| Narrowing::new(path, &self.trigger.logic)),
             progress,
             logic_failed: 0,
             abort,
@@ -274,9 +286,15 @@ impl Replay {
     ) {
         let input = if self.trigger.is_before { FrameKind::BeforeInput } else { FrameKind::Input };
         let is_input = frame.kind == input && self.trigger.selector.sees(&frame.source);
+        let narrowing = out.narrowing.as_mut().filter(|_| is_input);
+        let narrowed = narrowing.and_then(|narrowing| narrowing.take_input(frame.batch_bytes()));
         match (rerun, &frame.kind) {
             (Some(rerun), _) if is_input && !frame.batch_bytes().is_empty() => {
-                rerun.take(Arrival::of(frame), frame.batch_bytes(), out);
+                rerun.take(
+                    Arrival::of(frame),
+                    narrowed.as_ref().map_or(frame.batch_bytes(), Batches::as_bytes),
+                    out,
+                );
             }
             (None, _) if is_input && self.trigger.only_forwards() => {
                 for batch in batches(frame.batch_bytes()) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio_util::sync::CancellationToken;
 
+use super::narrowing::Narrowing;
 use super::sender::ReplaySender;
 use super::{ReplayEvent, Replayed};
 use crate::journal::FrameKind;
@@ -16,6 +17,8 @@ pub(super) struct ReplayOutput<'a> {
     pub senders: Option<BTreeMap<String, ReplaySender>>,
     /// The sink that a BEFORE trigger's points go on to.
     pub store: &'a String,
+    /// Set if the replay is for some of the trigger's series.
+    pub narrowing: Option<Narrowing>,
     pub progress: Replayed,
     /// How many points the trigger's logic has failed on.
     pub logic_failed: u64,
@@ -47,6 +50,8 @@ impl ReplayOutput<'_> {
         precision: Precision,
         alerts: bool,
     ) {
+        let picked = self.narrowing.as_mut().map(|narrowing| narrowing.pick(batch, columns));
+        let columns = picked.as_deref().unwrap_or(columns);
         if columns.is_empty() {
             return;
         }

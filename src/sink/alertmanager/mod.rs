@@ -23,7 +23,7 @@ use tracing::warn;
 use super::http::{Client, HttpPool};
 use super::{Failure, Message, Sink, SinkType};
 use crate::lease::Lease;
-use crate::metrics::Metrics;
+use crate::metrics::{FiringAlerts, Metrics};
 use crate::model::Alert;
 use crate::net;
 use crate::setting::Invalid;
@@ -63,6 +63,8 @@ struct AlertPoster {
     /// The store with the sink's name, set when the sink starts. The lock makes changes reach the store and
     /// `active` in the same order.
     store: Arc<OnceLock<NamedStore>>,
+    /// Has the annotations with the present readings. It is set when the sink starts.
+    firing: OnceLock<FiringAlerts>,
 }
 
 type NamedStore = Mutex<(String, Arc<Store>)>;
@@ -88,6 +90,7 @@ impl AlertmanagerSink {
             active,
             reports: watch::Sender::new(vec![InstanceReport::default(); settings.instances.len()]),
             store,
+            firing: OnceLock::new(),
         };
         Ok(Self { poster: poster.into(), tasks: parking_lot::Mutex::default() })
     }
@@ -221,8 +224,12 @@ impl AlertPoster {
         Ok(())
     }
 
-    /// Spells an alert for Alertmanager's API. An alert that fires gets its expiry as its end.
-    fn postable(&self, Alert { labels, annotations, starts_at, ends_at, .. }: &Alert) -> Json {
+    /// Spells an alert for Alertmanager's API. An alert that fires gets its present annotations, and its expiry as
+    /// its end.
+    fn postable(&self, alert: &Alert) -> Json {
+        let Alert { labels, annotations, starts_at, ends_at, .. } = alert;
+        let present = self.firing.get().and_then(|firing| firing.annotations(alert));
+        let annotations = present.as_ref().unwrap_or(annotations);
         let expiry =
             || Timestamp::now().max(*starts_at).saturating_add(MIN_LIFETIME.max(4 * self.repeat)).ok();
         json!({ "labels": labels, "annotations": annotations, "startsAt": starts_at, "endsAt": ends_at.or_else(expiry) })
@@ -249,6 +256,7 @@ impl Sink for AlertmanagerSink {
         if !tasks.is_empty() {
             return Ok(());
         }
+        self.poster.firing.get_or_init(|| metrics.alerts.clone());
         if self.poster.store.get().is_none() {
             self.poster.put_all(store.alerts(name)?, &[]);
             self.poster.store.get_or_init(|| Mutex::new((name.into(), store.clone())));

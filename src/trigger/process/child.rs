@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::logs::LogLine;
 use super::protocol::{self, ChildEvent, ChildRequest, MessageHeader, OutputRecord, StepReport};
+use crate::trace::Tracer;
 use crate::trigger::StageContext;
 use crate::trigger::feedback::Graph;
 use crate::trigger::script::Fatal;
@@ -144,6 +145,7 @@ impl ScriptProcess {
             topology: (!is_known).then(|| graph.topology()),
             failed_calls: step.failed_calls.clone(),
             announces_calls,
+            traced: context.tracer().and_then(Tracer::paths),
         };
         running.socket.get_mut().abort = context.abort.clone();
         let mut suspect = None;

@@ -13,9 +13,11 @@ use serde_bytes::ByteBuf;
 use super::StreamScript;
 use super::logs::LogLine;
 use crate::journal::FrameKind;
-use crate::metrics::Occurrences;
+use crate::matching::PathSet;
+use crate::metrics::{AlertChanges, Occurrences};
 use crate::model::{Batches, Micros, Precision};
 use crate::store::StateRows;
+use crate::trace::Step;
 use crate::trigger::chain::StageCommand;
 use crate::trigger::feedback::FeedbackInput;
 use crate::trigger::script::Fatal;
@@ -33,6 +35,8 @@ pub struct MessageHeader {
     pub failed_calls: Vec<(u64, Fatal)>,
     /// Asks for a [`ChildEvent::Calling`] before each call, to find the one that crashes.
     pub announces_calls: bool,
+    /// The paths that are traced, if any, and the most steps that their traces have room for.
+    pub traced: Option<(PathSet, usize)>,
 }
 
 /// The work that the child is asked to do for one stage.
@@ -82,6 +86,9 @@ pub struct StepReport {
     pub takes_rows: bool,
     /// The metrics of each trigger of the stage.
     pub counts: Vec<TriggerCounts>,
+    pub alert_changes: AlertChanges,
+    /// The steps of the points that are traced, and whether further ones were missed.
+    pub traced: (Vec<Step>, bool),
 }
 
 /// A trigger's metrics. All but the gauges are those of this request alone.

@@ -13,7 +13,7 @@ use tracing::{error, warn};
 use super::child::{ChildEffect, ChildEnded, ChildStep, ScriptProcess};
 use super::protocol::{ChildRequest, OutputRecord, StepReport};
 use super::snapshot::Snapshot;
-use crate::metrics::TriggerMetrics;
+use crate::metrics::{AlertChanges, TriggerMetrics};
 use crate::model::{Batch, Batches, Micros};
 use crate::store::StateRows;
 use crate::throttle::Throttle;
@@ -56,6 +56,8 @@ pub struct RemoteChain {
     waiting: Option<WaitingBatches>,
     /// The gauges of each trigger.
     gauges: Vec<Gauges>,
+    /// The changes that the list of firing alerts has yet to get.
+    pub alert_changes: AlertChanges,
     next_due: Option<Micros>,
     takes_rows: bool,
     /// Why the stage cannot be run. Once this is set, every command fails.
@@ -123,6 +125,7 @@ impl RemoteChain {
             max_log_len: MIN_LOG_LEN,
             waiting: None,
             gauges: metrics.map(Gauges::new).collect(),
+            alert_changes: AlertChanges::new(),
             next_due: None,
             takes_rows: false,
             failure: None,
@@ -309,6 +312,16 @@ impl RemoteChain {
     fn take_report(&mut self, report: StepReport) -> Result<StateRows, String> {
         self.next_due = report.next_due;
         self.takes_rows = report.takes_rows;
+        self.alert_changes.extend(report.alert_changes);
+        if let Some(tracer) = self.child.context.tracer() {
+            let (steps, has_missed) = report.traced;
+            for step in &steps {
+                tracer.record(step);
+            }
+            if has_missed {
+                tracer.report_missed();
+            }
+        }
         for (gauges, counts) in self.gauges.iter_mut().zip(report.counts) {
             gauges.show(counts.gauges);
             let metrics = &gauges.metrics;

@@ -24,6 +24,7 @@ use crate::journal::FrameKind;
 use crate::metrics::TriggerMetrics;
 use crate::model::{Batches, Precision};
 use crate::store::StateRows;
+use crate::trace::Tracer;
 use crate::trigger::chain::Chain;
 use crate::trigger::script::{Calls, Decoder, SAVE_RESTORE_FACTOR, THREAD_STACK_LEN};
 use crate::trigger::{Feedback, Output, StageContext, StageDefinition};
@@ -140,11 +141,12 @@ struct ChildServer {
     feedback: Arc<Feedback>,
     /// The loaded stages, by their numbers.
     stages: BTreeMap<u64, LoadedStage>,
+    tracer: Tracer,
 }
 
 impl ChildServer {
     fn new(parent: ParentSocket, calls: Calls) -> Self {
-        Self { parent, calls, feedback: Arc::default(), stages: BTreeMap::new() }
+        Self { parent, calls, feedback: Arc::default(), stages: BTreeMap::new(), tracer: Tracer::default() }
     }
 
     /// Reads and answers requests until the socket fails. Wakes the watchdog for each request.
@@ -178,6 +180,7 @@ impl ChildServer {
         self.calls
             .begin_request(header.failed_calls, header.announces_calls.then(|| Box::new(announce) as _));
 
+        let trace = header.traced.map(|(paths, max_steps)| self.tracer.start(paths, max_steps));
         let outcome = match request {
             ChildRequest::Load(definition) => {
                 self.load(header.stage, &definition).map(|()| StateRows::default())
@@ -203,16 +206,26 @@ impl ChildServer {
         };
         let stage = self.stages.get_mut(&header.stage);
         let counts = stage.iter().flat_map(|stage| &stage.metrics).map(take_counts).collect();
-        let chain = stage.and_then(|stage| stage.chain.as_mut());
-        let takes_rows = chain.as_ref().is_some_and(|chain| chain.takes_rows());
-        StepReport { outcome, counts, takes_rows, next_due: chain.and_then(Chain::next_due) }
+        let mut chain = stage.and_then(|stage| stage.chain.as_mut());
+        StepReport {
+            outcome,
+            counts,
+            takes_rows: chain.as_ref().is_some_and(|chain| chain.takes_rows()),
+            alert_changes: chain.as_deref_mut().map(Chain::take_alert_changes).unwrap_or_default(),
+            traced: trace.map(|trace| trace.take()).unwrap_or_default(),
+            next_due: chain.and_then(Chain::next_due),
+        }
     }
 
     fn load(&mut self, number: u64, definition: &str) -> Result<(), String> {
         let definition: StageDefinition =
             serde_json::from_str(definition).map_err(|cause| cause.to_string())?;
         let triggers = definition.triggers();
-        let metrics = Vec::from_iter(triggers.iter().map(|_| TriggerMetrics::default()));
+        let metrics = Vec::from_iter(
+            triggers
+                .iter()
+                .map(|_| TriggerMetrics { tracer: self.tracer.clone(), ..TriggerMetrics::default() }),
+        );
         let names = triggers.iter().map(|trigger| trigger.name.clone());
         let context = StageContext {
             feedback: self.feedback.clone(),

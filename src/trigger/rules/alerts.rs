@@ -8,6 +8,7 @@ use super::series::{AlertState, Notes, SeriesState};
 use super::step::{Evaluation, Fault, holds};
 use crate::expression::{Reading, Scope};
 use crate::metrics::Warning;
+use crate::trace::StepKind;
 use crate::trigger::alert::Firing;
 
 /// An alert, if one is pending or firing.
@@ -33,6 +34,7 @@ impl Evaluation<'_> {
         let nanos = self.arrival.precision.nanos(scope.timestamp);
         let truth = when.truth(scope).map_err(|mismatch| ("alert.when", mismatch))?;
         let Some(truth) = truth else {
+            self.verdict("alert.when", "the condition is NULL, which changes nothing");
             self.explain_null(scope);
             return Ok(());
         };
@@ -41,6 +43,7 @@ impl Evaluation<'_> {
         let is_of_members = input_series.group.is_some() && self.program.windowing.is_none();
         let mut group = notes.as_deref_mut().filter(|_| is_of_members);
         if !truth {
+            self.verdict("alert.when", "the condition is false");
             if group.as_ref().is_some_and(|group| {
                 !group.holding.is_empty() && !group.holding.contains(input_series.path())
             }) {
@@ -50,6 +53,8 @@ impl Evaluation<'_> {
                 if clear.as_ref().is_some_and(|clear| clear.truth(scope) == Ok(None)) {
                     self.explain_null(scope);
                 }
+                self.verdict("alert.clear", "the alert keeps firing, since `clear` is not true");
+                self.annotate(alert_rule, input_series, scope, alert);
                 return Ok(());
             }
             if let Some(group) = &mut group {
@@ -69,7 +74,11 @@ impl Evaluation<'_> {
             }
         }
         let since = match alert.as_deref() {
-            Some(AlertState::Firing { .. }) => return Ok(()),
+            Some(AlertState::Firing { .. }) => {
+                self.verdict("alert.when", "the condition is true, and the alert is firing already");
+                self.annotate(alert_rule, input_series, scope, alert);
+                return Ok(());
+            }
             Some(AlertState::Pending { since: Some(since), .. }) => nanos.min(*since),
             _ => nanos,
         };
@@ -86,8 +95,36 @@ impl Evaluation<'_> {
         );
         if wait.is_zero() {
             self.fire(input_series, alert, scope.timestamp);
+        } else {
+            self.emitter.trace.decided(StepKind::Alert, "alert.for", || {
+                format!("the condition is true, and the alert fires if that lasts another {wait:.1?}")
+            });
         }
         Ok(())
+    }
+
+    /// Tells a trace what a setting of the alert has decided.
+    #[inline]
+    fn verdict(&self, setting: &str, text: &str) {
+        self.emitter.trace.decided(StepKind::Alert, setting, || text.into());
+    }
+
+    /// Fills in a firing alert's annotations with the present reading, if they show one. The stored alert stays as it
+    /// was announced.
+    fn annotate(
+        &mut self,
+        alert_rule: &AlertRule,
+        input_series: &InputSeries<'_>,
+        scope: &Scope<'_>,
+        alert: &AlertSlot,
+    ) {
+        if let Some(AlertState::Firing { firing, .. }) = alert.as_deref()
+            && alert_rule.alert_text.shows_reading()
+        {
+            let reading = scope.reading();
+            let subject = input_series.subject(self.program, reading.as_ref());
+            self.emitter.annotate(firing, alert_rule.alert_text.annotations(&firing.alert.labels, &subject));
+        }
     }
 
     /// Records a point for `silent_for`: resolves a firing alert and restarts the wait.
@@ -95,6 +132,7 @@ impl Evaluation<'_> {
         if let Some(last) = &last {
             self.resolve(&mut series.alert, last.timestamp);
         }
+        self.verdict("alert.silent_for", "the point starts the wait for silence anew");
         series.precision = self.arrival.precision;
         series.alert = AlertState::waiting(self.arrival.clock, after, last);
     }

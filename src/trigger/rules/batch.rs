@@ -22,6 +22,7 @@ struct InputColumn<'a> {
     input_series: InputSeries<'a>,
     /// Whether the trigger's path matches the column. A BEFORE trigger passes the other columns on.
     is_chosen: bool,
+    is_traced: bool,
     /// The series' row in the table, or its group's if it needs none of its own. `None` if the rules keep no state.
     place: Option<Place>,
     /// The group's row, if the series has one of its own.
@@ -86,7 +87,10 @@ fn restart_silence_timer(
     };
     if let Some((_, series)) = table.get(place) {
         let last = last.map(|(timestamp, value)| Reading { timestamp, value: value.owned() });
-        evaluation.note_activity(series, *after, last);
+        let timestamp = last.as_ref().map(|last| last.timestamp);
+        evaluation.about(&input.input_series, timestamp, |evaluation| {
+            evaluation.note_activity(series, *after, last);
+        });
     }
     table.settle(place);
 }
@@ -109,6 +113,7 @@ impl Rules {
             emitter.set_layout(batch.layout);
         }
         let mut copied = Vec::new();
+        let traced = emitter.trace.tracer.columns(batch, None);
         for (number, (column, is_chosen)) in (0..).zip(batch.flagged_columns(chosen)) {
             if column.kind != Kind::Value {
                 if is_chosen {
@@ -152,6 +157,7 @@ impl Rules {
                 number,
                 input_series,
                 is_chosen,
+                is_traced: traced.binary_search(&number).is_ok(),
                 place,
                 group_place,
                 last_kept: None,
@@ -171,8 +177,16 @@ impl Rules {
             let latest = following.values.as_slice();
             let mut evaluation =
                 Evaluation { program, emitter, merges, history, output, latest, arrival, emits: !copies };
-            for InputColumn { column, input_series, is_chosen, place, group_place, last_kept, .. } in
-                &mut inputs
+            for InputColumn {
+                column,
+                input_series,
+                is_chosen,
+                is_traced,
+                place,
+                group_place,
+                last_kept,
+                ..
+            } in &mut inputs
             {
                 let Some(value) = column.get(row) else { continue };
                 if !*is_chosen {
@@ -192,8 +206,14 @@ impl Rules {
                     ..input_series.scope()
                 };
                 let rows = place.and_then(|place| table.get_both(place, *group_place));
+                if *is_traced {
+                    evaluation.emitter.trace.begin(input_series.traced(Some(timestamp), value, precision));
+                }
                 if evaluation.point(input_series, &scope, rows) {
                     *last_kept = Some(row);
+                }
+                if *is_traced {
+                    evaluation.emitter.trace.subject = None;
                 }
             }
             let Some(reach) = reach.filter(|_| program.judges_anew) else { continue };

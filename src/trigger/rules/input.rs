@@ -5,6 +5,8 @@ use std::cell::OnceCell;
 
 use super::program::{GROUP_PREFIX, Program};
 use crate::expression::{Attribute, Reading, Scope};
+use crate::model::{Precision, Value};
+use crate::trace;
 use crate::trigger::alert::Subject;
 
 /// A series that points come from, with its attributes.
@@ -85,6 +87,24 @@ impl<'a> InputSeries<'a> {
         }
     }
 
+    /// Returns one of its points or windows, as a trace names it.
+    pub fn traced(
+        &self,
+        timestamp: Option<i64>,
+        value: Option<&Value<'_>>,
+        precision: Precision,
+    ) -> trace::Subject {
+        trace::Subject {
+            device: self.device.into(),
+            measurement: self.measurement.into(),
+            timestamp,
+            precision,
+            value: value.map(trace::Subject::shown),
+            group: self.group.as_ref().map(|group| group.key.clone()),
+            ..trace::Subject::default()
+        }
+    }
+
     /// Returns the device and measurement of the result with this index.
     #[inline]
     pub fn destination(&self, program: &Program, result: usize) -> (&str, &str) {
@@ -97,5 +117,12 @@ impl<'a> InputSeries<'a> {
         renamed
             .get(result)
             .map_or((self.device, self.measurement), |(device, measurement)| (device, measurement))
+    }
+}
+
+impl Program {
+    /// Iterates over the paths of a series' results, if those differ from its own.
+    pub fn renamed(&self, device: &str, measurement: &str) -> impl Iterator<Item = String> {
+        self.into.iter().map(move |into| <[String; 2]>::from(into.of(device, measurement)).join("."))
     }
 }

@@ -192,9 +192,11 @@ impl Evaluation<'_> {
         };
         let of_batch = self.arrival;
         self.arrival.precision = precision;
-        if let Err(fault) = self.judge(&input_series, &scope, Some(AlertRow { alert, notes })) {
-            self.mismatch(fault, &Scope { value: None, ..scope });
-        }
+        self.about(&input_series, Some(scope.timestamp), |evaluation| {
+            if let Err(fault) = evaluation.judge(&input_series, &scope, Some(AlertRow { alert, notes })) {
+                evaluation.mismatch(fault, &Scope { value: None, ..scope });
+            }
+        });
         self.arrival = of_batch;
         table.settle(place);
     }

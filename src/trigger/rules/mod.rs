@@ -110,9 +110,10 @@ impl Rules {
                 && series.is_expected
                 && !assignment.is_foreign_key(subject_of(key).0);
             if (own == partition_id || is_awaited_here)
-                && self.table.extract(place, take).is_some_and(|series| series.firing().is_some())
+                && let Some(series) = self.table.extract(place, take)
+                && let Some(firing) = series.firing()
             {
-                self.emitter.firing = self.emitter.firing.saturating_sub(1);
+                self.emitter.remove_firing(firing);
             }
         }
     }
@@ -220,9 +221,9 @@ impl Rules {
         }
         let place = self.table.restore(key, bytes)?;
         if let Some((_, series)) = self.table.get(place)
-            && series.firing().is_some()
+            && let Some(firing) = series.firing()
         {
-            self.emitter.firing += 1;
+            self.emitter.add_firing(firing);
         }
         Ok(())
     }

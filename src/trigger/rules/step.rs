@@ -9,6 +9,7 @@ use super::windows::{WindowRow, member_name};
 use crate::expression::{CompiledExpression, Followed, Latest, Mismatch, Scope, is_nan};
 use crate::metrics::{Merges, Skip, Warning};
 use crate::model::{Point, Value, Watermark};
+use crate::trace::StepKind;
 use crate::trigger::order::Order;
 use crate::trigger::output::Emitter;
 use crate::trigger::{Arrival, Output};
@@ -50,6 +51,25 @@ impl<'e> Evaluation<'e> {
                 self.mismatch(fault, scope);
                 false
             }
+        }
+    }
+
+    /// Runs `act`, whose steps are about a series' window or timer if that is traced, and not about the point at hand.
+    #[inline]
+    pub(super) fn about(
+        &mut self,
+        input_series: &InputSeries<'_>,
+        timestamp: Option<i64>,
+        act: impl FnOnce(&mut Self),
+    ) {
+        let trace = &mut self.emitter.trace;
+        let outer = trace
+            .tracer
+            .is_active()
+            .then(|| trace.begin(input_series.traced(timestamp, None, self.arrival.precision)));
+        act(self);
+        if let Some(outer) = outer {
+            self.emitter.trace.subject = outer;
         }
     }
 
@@ -129,6 +149,9 @@ impl<'e> Evaluation<'e> {
             Some(windowing) if is_kept => {
                 let row = WindowRow { window: &mut series.window, buffered, alert: Some(alert) };
                 has_joined = self.add_to_window(input_series, scope, nanos, windowing, row)?;
+                if has_joined {
+                    self.emitter.trace.note(StepKind::Window, || "the point joins a window".into());
+                }
             }
             // A repeated point can meet other values of `latest`, and has no `previous`, so that says nothing.
             _ if program.filter_has_context => {}
@@ -191,12 +214,12 @@ impl<'e> Evaluation<'e> {
                 Some(_) => continue,
             };
             let example = || format!("{}.{name} at {}", scope.device, scope.timestamp);
-            self.emitter.metrics.warnings.report(warning, 1, example);
+            self.emitter.report(warning, example);
             return;
         }
         let mut followed = self.program.needs.followed.iter().zip(scope.latest);
         if let Some((unknown, _)) = followed.find(|(_, latest)| latest.is_none()) {
-            self.emitter.metrics.warnings.report(Warning::MissingLatest, 1, || match unknown {
+            self.emitter.report(Warning::MissingLatest, || match unknown {
                 Followed::Sibling(name) => format!("{}.{name}", scope.device),
                 Followed::Series(series) => series.clone(),
             });
@@ -309,7 +332,9 @@ impl<'e> Evaluation<'e> {
                 Some(AlertState::Pending { since: Some(_), last: Some(last), .. }) => last.timestamp,
                 _ => self.arrival.precision.of_clock(self.arrival.clock),
             };
-            self.fire(input_series, &mut series.alert, timestamp);
+            self.about(input_series, Some(timestamp), |evaluation| {
+                evaluation.fire(input_series, &mut series.alert, timestamp);
+            });
         }
     }
 
@@ -336,7 +361,7 @@ impl<'e> Evaluation<'e> {
         }
         self.emitter.skip(Skip::Mismatch);
         let Scope { device, measurement, timestamp, .. } = scope;
-        self.emitter.metrics.warnings.report(Warning::Mismatch, 1, || {
+        self.emitter.report(Warning::Mismatch, || {
             format!("{device}.{measurement} at {timestamp}, where `{key}` expected {expected}")
         });
     }

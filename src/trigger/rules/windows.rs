@@ -8,6 +8,7 @@ use super::step::{Evaluation, Fault, holds};
 use crate::expression::{Scope, is_nan};
 use crate::metrics::{Skip, Warning};
 use crate::model::{Value, Watermark};
+use crate::trace::{StepKind, Subject};
 use crate::trigger::buffered::{self, Admission, BufferedWindows, Buffering, Closed, Duplicates, Insertion};
 use crate::trigger::summary::{Arguments, Summary};
 use crate::trigger::window::{Beginning, Stamp, Window, Windowing};
@@ -258,9 +259,26 @@ impl Evaluation<'_> {
         input_series: &InputSeries<'_>,
         aggregates: &[Option<Value<'static>>],
         timestamp: i64,
-        mut alert: Option<AlertRow<'_>>,
+        alert: Option<AlertRow<'_>>,
     ) {
         self.emitter.counters.windows += 1;
+        self.about(input_series, Some(timestamp), |evaluation| {
+            evaluation.emitter.trace.note(StepKind::Window, || {
+                let shown =
+                    aggregates.iter().map(|value| value.as_ref().map_or("NULL".into(), Subject::shown));
+                format!("the window closes, and its aggregates give {}", Vec::from_iter(shown).join(", "))
+            });
+            evaluation.evaluate_window(input_series, aggregates, timestamp, alert);
+        });
+    }
+
+    fn evaluate_window(
+        &mut self,
+        input_series: &InputSeries<'_>,
+        aggregates: &[Option<Value<'static>>],
+        timestamp: i64,
+        mut alert: Option<AlertRow<'_>>,
+    ) {
         let scope = Scope { timestamp, aggregates, latest: self.latest, ..input_series.scope() };
         let outcome = match holds("having", &self.program.having, &scope) {
             Ok(true) => {

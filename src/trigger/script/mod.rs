@@ -31,6 +31,7 @@ use super::window::{Beginning, Window, Windowing};
 use super::{Arrival, Changed, Definition, Output, ScriptFile, StageContext};
 use crate::metrics::Warning;
 use crate::model::{Assignment, Batch, Micros, PartitionId, Point, Watermark, path};
+use crate::trace::{StepKind, Subject};
 use caller::ScriptCaller;
 use host::{CallEffect, Host, SharedHost};
 use memory::{Readings, ScriptEntry};
@@ -114,6 +115,7 @@ impl Script {
             .map(|(column, is_chosen)| (column, column.name(), is_chosen))
             .collect();
         let device = batch.device();
+        let is_traced = !emitter.trace.tracer.columns(batch, None).is_empty();
         let cells = batch.times().enumerate().flat_map(|(row, timestamp)| {
             columns.iter().filter_map(move |(column, measurement, is_chosen)| {
                 Some((Point { device, measurement, timestamp, value: column.get(row)? }, *is_chosen))
@@ -140,7 +142,12 @@ impl Script {
                 if group.is_empty() {
                     return false;
                 }
-                if let Err(reason) = caller.fire(&group, emitter, output) {
+                if is_traced {
+                    trace_call(group.iter().map(|point| Subject::of(point, arrival.precision)), emitter);
+                }
+                let called = caller.fire(&group, emitter, output);
+                emitter.trace.subject = None;
+                if let Err(reason) = called {
                     emitter.dead_letter(reason, arrival.precision, &group, output);
                     return true;
                 }
@@ -177,9 +184,9 @@ impl Script {
             let host = &mut *self.host.borrow_mut();
             for place in host.table.places() {
                 if host.table.partition_id(place) == partition_id
-                    && host.table.extract(place, take).is_some_and(|entry| entry.firing.is_some())
+                    && let Some(firing) = host.table.extract(place, take).and_then(|entry| entry.firing)
                 {
-                    self.emitter.firing = self.emitter.firing.saturating_sub(1);
+                    self.emitter.remove_firing(&firing);
                 }
             }
             host.timers.extract(partition_id, take);
@@ -319,11 +326,11 @@ impl Script {
             return host.timers.restore(name, bytes);
         }
         let place = host.table.restore(key, bytes)?;
-        let Some(open) = host.table.get(place).and_then(|(_, entry)| entry.window.as_mut()) else {
-            // An entry without a window is a firing alert.
-            self.emitter.firing += 1;
-            return Ok(());
-        };
+        let Some((_, entry)) = host.table.get(place) else { return Ok(()) };
+        if let Some(firing) = &entry.firing {
+            self.emitter.add_firing(firing);
+        }
+        let Some(open) = &mut entry.window else { return Ok(()) };
         match window_of(&host.windows, key) {
             Some((.., windowing)) => {
                 if open.idle != windowing.idle {
@@ -482,6 +489,18 @@ fn window_of<'a>(windows: &[(String, Windowing)], key: &'a str) -> Option<(usize
         .find_map(|(number, (prefix, windowing))| Some((number, key.strip_prefix(prefix)?, *windowing)))
 }
 
+/// Records that the script is called with the traced ones among these points. The last of them stays the subject, to
+/// which the call's effects are put down.
+fn trace_call(points: impl Iterator<Item = Subject>, emitter: &mut Emitter) {
+    let mut last = None;
+    for point in points {
+        emitter.trace.begin(point);
+        emitter.trace.note(StepKind::Script, || "the script is called with the point".into());
+        last = emitter.trace.subject.take().or(last);
+    }
+    emitter.trace.subject = last;
+}
+
 /// Carries out the effects that a call has queued. If the call failed, discards them and returns its error.
 fn apply_effects(
     called: Result<(), String>,
@@ -494,6 +513,9 @@ fn apply_effects(
     let arrival = host.arrival;
     let Arrival { clock, precision, .. } = arrival;
     called?;
+    if effects.is_empty() && emitter.onward.is_none() {
+        emitter.trace.note(StepKind::Script, || "the call emits nothing, and changes no alert".into());
+    }
     for effect in effects {
         match effect {
             CallEffect::Emit(point, only) => {

@@ -4,9 +4,10 @@ use std::ops::ControlFlow;
 
 use rquickjs::{Function, Value as Js};
 
-use super::{Script, apply_effects, hook, json, sandbox};
+use super::{Script, apply_effects, hook, json, sandbox, trace_call};
 use crate::codec::Template;
 use crate::model::{Batch, Batches, Point, PointWriter, Precision};
+use crate::trace::Subject;
 use crate::trigger::{Arrival, Output};
 
 impl Script {
@@ -20,6 +21,11 @@ impl Script {
     ) {
         let mut template = Template::of_changes(arrival.precision);
         let width = batch.width().max(1) as u32;
+        let mut traced = self.emitter.trace.tracer.columns(batch, None);
+        traced.retain(|column| chosen.binary_search(column).is_ok());
+        let traced = Vec::from_iter(
+            batch.flagged_columns(&traced).filter_map(|(column, is_traced)| is_traced.then_some(column)),
+        );
         let mut next_cell = Some(0);
         // One row's changes, as a JSON array.
         let mut objects = Vec::new();
@@ -46,7 +52,13 @@ impl Script {
             objects.truncate(len - 1);
             objects.push(b']');
             self.emitter.counters.points_in += count;
-            if let Err(reason) = self.fire_row(&String::from_utf8_lossy(&objects), output) {
+            let points = traced
+                .iter()
+                .filter_map(|column| Subject::at(batch, column, row as usize, arrival.precision));
+            trace_call(points, &mut self.emitter);
+            let called = self.fire_row(&String::from_utf8_lossy(&objects), output);
+            self.emitter.trace.subject = None;
+            if let Err(reason) = called {
                 self.dead_letter_row(batch, chosen, row as usize, (reason, arrival.precision), output);
             }
         }

@@ -1,10 +1,17 @@
 //! The requests and replies of the API. The comments here are its OpenAPI description.
 
+mod status;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
+
+pub use status::{
+    Acknowledgement, DataWarning, Finding, FiringAlert, History, Level, Part, PartError, Samples, Status,
+    Verdict,
+};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -57,6 +64,9 @@ pub enum Line {
     Row(Box<RawValue>),
     /// The caller was too slow for so many points, or messages of a stream.
     Missed(u64),
+    /// The first line of a trace, with its path.
+    Tracing(String),
+    Step(TraceStep),
     Warning(String),
     Progress(ReplayProgress),
     Backfill(BackfillProgress),
@@ -86,6 +96,9 @@ pub struct ReplayRequest {
     pub from: Timestamp,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub to: Option<Timestamp>,
+    /// Narrows the trigger's path.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
     /// Shows the outputs as rows, and sends nothing.
     #[serde(default)]
     pub dry_run: bool,
@@ -228,59 +241,34 @@ pub struct KeptLetter {
     pub reason: String,
 }
 
-/// What the status page shows. Counts are since the start of the process.
-#[derive(Debug, Serialize, ToSchema)]
-pub struct Status {
-    pub version: &'static str,
-    pub uptime_seconds: f64,
-    /// Who is logged in.
-    pub user: Option<String>,
-    /// The part of the journal that a sink still needs.
-    pub backlog_bytes: i64,
-    pub journal_max_bytes: i64,
-    /// Set while the journal cannot be written.
-    pub journal_error: Option<String>,
-    pub dead_letters: i64,
-    /// Set while an older configuration runs than the files hold.
-    pub reload_error: Option<String>,
-    pub sources: Vec<Part>,
-    /// The triggers that SHOW TRIGGERS shows.
-    pub triggers: Vec<Part>,
-    pub sinks: Vec<Part>,
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TraceRequest {
+    #[schema(example = "root.plant.boiler")]
+    pub path: String,
+    /// Answers for the points that were read from their source at this time or later, and then ends.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub from: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub to: Option<Timestamp>,
 }
 
-/// A source, a trigger or a sink.
-#[derive(Debug, Default, Serialize, ToSchema)]
-pub struct Part {
-    pub name: String,
-    pub summary: String,
-    /// `up` or `down`, or a state of SHOW TRIGGERS.
-    pub state: String,
-    /// Read by a source, taken by a trigger, or acknowledged by a sink.
-    pub points: u64,
-    /// The age of the oldest point that is not delivered. A source has none.
-    pub lag_seconds: Option<f64>,
-    pub gaps: u64,
-    /// Points that a full journal dropped.
-    pub dropped: u64,
-    pub last_error: Option<String>,
-    /// The data that the part has skipped, merged or guessed at.
-    pub warnings: Vec<DataWarning>,
-    /// Whether the caller may stop it now, or start it.
-    pub can_switch: bool,
-}
-
-/// One way in which points were skipped, merged or guessed at.
-#[derive(Debug, Serialize, ToSchema)]
-pub struct DataWarning {
-    /// The `reason` label of its metric.
-    pub reason: &'static str,
-    pub message: &'static str,
-    /// Names the setting that would mend it.
-    pub advice: &'static str,
-    pub count: u64,
-    /// A series that it happened to. A source's or a sink's needs READ_DATA on root.
-    pub example: Option<String>,
-    /// Since it last happened.
-    pub age_seconds: f64,
+/// One step on a point's way.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct TraceStep {
+    /// When the step was taken. In the past, that is when the point was read.
+    #[schema(value_type = String, format = DateTime)]
+    pub time: Timestamp,
+    /// `read`, `matched`, `unmatched`, `skipped`, `window`, `alert`, `script`, `output`, `warning`, `queued`, `waiting`,
+    /// `failed`, `delivered`, `refused` or `dropped`.
+    pub step: String,
+    /// A message that cannot be read has none.
+    pub series: Option<String>,
+    /// The point's or the window's timestamp, in its source's unit.
+    pub timestamp: Option<i64>,
+    /// The same as a time.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub point_time: Option<Timestamp>,
+    pub trigger: Option<String>,
+    pub text: String,
 }
