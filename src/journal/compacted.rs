@@ -242,7 +242,7 @@ fn read_block(file: &File, room: Range<u64>, offset: u64) -> io::Result<Option<V
     let Some((version, compressed)) = payload.split_first() else { return Ok(None) };
     if *version != VERSION {
         return Err(io::Error::other(format!(
-            "a compacted segment has format {version}, which another version of afterwrite wrote"
+            "a compacted segment has format {version}, which another version of afterwrite wrote; run that version on this data_dir"
         )));
     }
     let frames = zstd::decode_all(compressed).ok().and_then(|records| parse_records(&records).ok());

@@ -109,7 +109,7 @@ impl SegmentScan {
             let version = payload.first().copied().unwrap_or_default();
             ensure!(
                 READABLE_VERSIONS.contains(&version),
-                "it has format {version}, which an older or newer afterwrite wrote; this one reads formats {READABLE_VERSIONS:?}"
+                "it has format {version}, which an older or newer afterwrite wrote; run that version on this data_dir"
             );
             for (key, value) in Payload::read(payload).map(|payload| payload.checkpoints).unwrap_or_default()
             {
@@ -136,7 +136,7 @@ fn cut_tail(path: &Path, bytes: &[u8], keep: usize) -> std::io::Result<()> {
         warn!(
             file = %path.display(), offset = keep, bytes = tail.len(),
             copy = copied.then(|| copy.display().to_string()),
-            "the journal ends in a torn or damaged frame, which is set aside"
+            "the journal ends in a torn or damaged frame, which is set aside; that is usual after a crash or a power cut"
         );
     }
     if keep == 0 {

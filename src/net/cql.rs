@@ -30,10 +30,16 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The settings for reaching a Cassandra cluster: addresses, login and TLS.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct Nodes {
+    /// Cassandra's nodes, each as `host` or `host:port`, by default `127.0.0.1:9042`. A source asks only the
+    /// first that answers, which should be its own. A sink goes on to the addresses that the nodes announce.
     #[serde(default = "local_node", deserialize_with = "setting::list")]
     nodes: Vec<Address<9042>>,
+    /// The role that logs in at Cassandra. It needs `password`. By default there is no login.
     username: Option<String>,
+    /// The password of `username`. `password_file` reads it from a file instead.
     password: Option<Secret>,
+    /// `true` connects with TLS and trusts the system's authorities, and a table can name `ca_file`,
+    /// `cert_file` and `key_file`. A node's certificate must name its IP address. The default is `false`.
     #[serde(default, deserialize_with = "tls::switch")]
     #[schemars(extend("type" = ["object", "boolean"]))]
     tls: Option<TlsSettings>,
@@ -83,7 +89,7 @@ impl Nodes {
     /// Opens a session within [`CONNECT_TIMEOUT`]. The error names the nodes.
     pub async fn connect(&self, reach: ContactPolicy<'_>) -> anyhow::Result<Session> {
         let connecting = tokio::time::timeout(CONNECT_TIMEOUT, self.session(reach));
-        let session = connecting.await.unwrap_or_else(|_| Err(anyhow!("no answer in time")));
+        let session = connecting.await.unwrap_or_else(|_| Err(anyhow!("no answer in time; check `nodes` and `tls`")));
         session.map_err(|cause| anyhow!("{}: {cause}", Address::list(&self.nodes)))
     }
 

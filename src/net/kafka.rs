@@ -65,21 +65,30 @@ enum Mechanism {
 /// The settings for reaching a Kafka cluster: brokers, login, TLS and librdkafka's properties.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct Cluster {
+    /// Kafka's brokers, each as `host` or `host:port`. The default port is 9092.
     #[serde(deserialize_with = "setting::list")]
     pub brokers: Vec<Address<9092>>,
+    /// The user of a SASL login. It needs `password`. By default there is no login.
     username: Option<String>,
+    /// The password of `username`. `password_file` reads it from a file instead.
     password: Option<Secret>,
+    /// The mechanism of the login: `plain`, which is the default, `scram-sha-256` or `scram-sha-512`.
     #[serde(default, deserialize_with = "setting::some_any_case")]
     sasl_mechanism: Option<Mechanism>,
+    /// `true` connects with TLS and trusts the system's authorities, and a table can name `ca_file`,
+    /// `cert_file` and `key_file`. The default is `false`.
     #[serde(default, deserialize_with = "tls::switch")]
     #[schemars(extend("type" = ["object", "boolean"]))]
     tls: Option<TlsSettings>,
+    /// Further properties of librdkafka, such as `{ "client.rack" = "a" }`, which override afterwrite's
+    /// defaults. Those that delivery rests on, such as `acks`, are refused. `properties_file` reads their
+    /// values from files.
     #[serde(default)]
     properties: BTreeMap<String, Secret>,
 }
 
 pub fn check_instance_id(id: &str) -> Result<(), Invalid> {
-    check_topic("", id).map_err(|_| Invalid::new("instance_id", "has up to 249 letters, digits, . _ and -"))
+    check_topic("", id).map_err(|_| Invalid::new("instance_id", "must have from 1 to 249 letters, digits, . _ and -"))
 }
 
 /// Joins nested keys with dots, since TOML reads `linger.ms` without quotes as a table.
@@ -192,7 +201,7 @@ impl Cluster {
         }
         for (name, value) in &self.properties {
             if FIXED_PROPERTIES.contains(&name.trim_start_matches("topic.")) {
-                return Err(Invalid::new(&format!("properties.{name}"), "is set by afterwrite itself"));
+                return Err(Invalid::new(&format!("properties.{name}"), "is set by afterwrite itself; leave it out"));
             }
             config.set(name, value.expose());
         }
@@ -255,7 +264,7 @@ pub fn check_topic(key: &str, topic: &str) -> Result<(), Invalid> {
     if !(1..=249).contains(&topic.len()) || !topic.chars().all(is_legal) || matches!(topic, "." | "..") {
         return Err(Invalid::new(
             key,
-            format!("{topic:?} is not a topic: it has up to 249 letters, digits, . _ and -"),
+            format!("{topic:?} is not a topic: a name has from 1 to 249 letters, digits, . _ and -"),
         ));
     }
     Ok(())

@@ -66,7 +66,7 @@ pub enum MqttVersion {
 /// Checks the keys `client_id` and `keep_alive`.
 pub fn check_session(client_id: Option<&str>, keep_alive: Period) -> Result<(), Invalid> {
     if client_id.is_some_and(|id| !(1..=u16::MAX.into()).contains(&id.len())) {
-        return Err(Invalid::new("client_id", format!("has from 1 to {} bytes", u16::MAX)));
+        return Err(Invalid::new("client_id", format!("must have from 1 to {} bytes", u16::MAX)));
     }
     if !(1..=u16::MAX.into()).contains(&keep_alive.0.as_secs()) {
         return Err(Invalid::new("keep_alive", "must be from 1s to 18h"));
@@ -94,7 +94,7 @@ impl MqttError {
 fn advice_for(refusal: Reason) -> &'static str {
     match refusal {
         // Mosquitto answers so to 3.1.1 if the keep-alive is above its max_keepalive.
-        Reason::CLIENT_ID_INVALID => "it does not take our client id, or our keep-alive is above its maximum",
+        Reason::CLIENT_ID_INVALID => "set another client id with `client_id`, or a `keep_alive` within its maximum",
         Reason::UNSUPPORTED_VERSION => "set `protocol_version` to one that it speaks",
         _ => "check username and password",
     }
@@ -108,7 +108,7 @@ impl From<io::Error> for MqttError {
 
 impl From<rumqttc::Error> for MqttError {
     fn from(cause: rumqttc::Error) -> Self {
-        Self::Broken(format!("not an MQTT 3.1.1 packet: {cause}"))
+        Self::Broken(format!("what the broker sent is not an MQTT 3.1.1 packet: {cause}"))
     }
 }
 
@@ -176,7 +176,7 @@ impl Broker {
                 Err(Invalid::new("alpn", "has no effect unless the URL starts with mqtts://"))
             }
             Some(name) if !(1..=255).contains(&name.len()) => {
-                Err(Invalid::new("alpn", "has from 1 to 255 bytes"))
+                Err(Invalid::new("alpn", "must have from 1 to 255 bytes"))
             }
             _ => Ok(Self { alpn: protocol.map(String::from), ..self }),
         }

@@ -111,7 +111,7 @@ pub struct BrokerTerms {
 }
 
 fn malformed(cause: impl fmt::Display) -> MqttError {
-    MqttError::Broken(format!("not an MQTT 5 packet: {cause}"))
+    MqttError::Broken(format!("what the broker sent is not an MQTT 5 packet: {cause}"))
 }
 
 fn qos_of(qos: QoS) -> mqttbytes::QoS {

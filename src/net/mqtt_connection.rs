@@ -81,7 +81,7 @@ impl Connection {
             return Ok(());
         }
         let Packet::ConnAck(reply) = Packet::read(&mut frame, MAX_PACKET_LEN)? else {
-            return Err(MqttError::Broken("the first packet is no CONNACK".into()));
+            return Err(MqttError::Broken("the server's first packet is no CONNACK; check that the URL names an MQTT broker".into()));
         };
         self.terms.session_present = reply.session_present;
         Reason::of_return_code(reply.code).map_or(Ok(()), |reason| Err(MqttError::Refused(reason)))

@@ -44,9 +44,11 @@ impl PemFile {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TlsSettings {
-    /// The authorities to trust in place of the system's.
+    /// A PEM file with the authorities to trust in place of the system's.
     ca_file: Option<PemFile>,
+    /// A PEM file with the client's certificate, for a server that asks for one. It needs `key_file`.
     cert_file: Option<PemFile>,
+    /// A PEM file with the unencrypted private key of `cert_file`.
     key_file: Option<PemFile>,
     /// Only eKuiper's file can set this.
     #[serde(skip)]
@@ -175,7 +177,9 @@ impl TlsSettings {
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ServerTls {
+    /// A PEM file with the certificate that afterwrite shows to its clients.
     cert_file: PemFile,
+    /// A PEM file with the unencrypted private key of `cert_file`.
     key_file: PemFile,
 }
 

@@ -103,7 +103,7 @@ impl Trimmer {
             Ok(Round::Done) => CHECKPOINT_INTERVAL,
             Err(cause) => {
                 if self.failures.allows() {
-                    error!(cause = format!("{cause:#}"), "cannot save progress or trim the journal");
+                    error!(cause = format!("{cause:#}"), "cannot save progress or trim the journal; check the disk of data_dir");
                 }
                 CHECKPOINT_INTERVAL
             }
@@ -235,7 +235,7 @@ impl Trimmer {
             }
             ReclaimAction::Drop { held_for_sinks, .. } => {
                 if self.full.allows() {
-                    warn!("the journal is full, so the sources wait for the slowest sink");
+                    warn!("the journal is full, so the sources wait for the slowest sink; mend the sink that afterwrite_lag_bytes shows, or raise journal.max_size");
                 }
                 let waits_for_sinks = held_for_sinks > self.settings.max_size.0 / 8;
                 self.set_size_waiver(!waits_for_sinks);
@@ -267,7 +267,7 @@ impl Trimmer {
     ) -> anyhow::Result<()> {
         if self.full.allows() {
             error!(
-                "the journal is full, so its oldest points are dropped for the sinks and triggers that hold the most"
+                "the journal is full, so its oldest points are dropped for the sinks and triggers that hold the most; mend those that afterwrite_lag_bytes shows, or raise journal.max_size"
             );
         }
         let mut reader = self.journal.reader();

@@ -65,7 +65,7 @@ impl Store {
         })?;
         ensure!(
             format == FORMAT,
-            "{} has format {format}, which a newer afterwrite wrote; this one reads format {FORMAT}",
+            "{} has format {format}, which a newer afterwrite wrote; this one reads format {FORMAT}, so run the newer one on this data_dir",
             store.path.display()
         );
         store.instance = instance as u32;

@@ -154,13 +154,13 @@ pub async fn probe(settings: &Settings) -> Result<(), String> {
         if settings.release {
             let access = rustix::fs::access(&*settings.dir, rustix::fs::Access::WRITE_OK);
             access.with_context(|| {
-                format!("cannot delete in {}, which would fill up", settings.dir.display())
+                format!("cannot delete in {}, which would fill up; give afterwrite write access to it", settings.dir.display())
             })?;
         }
         let session = settings.nodes.connect(cql::ContactPolicy::Listed).await?;
         ensure!(
             !is_off(&node_settings(&session).await, "cdc_enabled"),
-            "cdc_enabled is false in cassandra.yaml"
+            "cdc_enabled is false in cassandra.yaml; set it to true, and restart the node"
         );
         let description = describe(&session).await?;
         let (_, problems) = description.schema(&settings.time_columns, &CqlSchema::default());
@@ -229,7 +229,7 @@ impl Catalog {
             let description = describe(&session).await?;
             let (schema, problems) = description.schema(&self.settings.time_columns, &self.schema);
             for problem in problems {
-                self.warn_once(problem + "; the write time is taken");
+                self.warn_once(problem + "; the write time is taken as the points' time");
             }
             self.merge_schema(schema, &description.with_cdc());
             let keyspaces =
@@ -266,10 +266,10 @@ impl Catalog {
         self.delay = sync_period(&settings);
         self.cdc_space = cdc_space(&settings);
         if is_off(&settings, "cdc_enabled") {
-            self.warn_once("cdc_enabled is false in cassandra.yaml, so nothing will come".into());
+            self.warn_once("cdc_enabled is false in cassandra.yaml, so nothing will come; set it to true, and restart the node".into());
         } else if is_off(&settings, "cdc_block_writes") {
             self.warn_once(
-                "with cdc_block_writes false, Cassandra deletes unread segments once cdc_raw is full".into(),
+                "with cdc_block_writes false, Cassandra deletes unread segments once cdc_raw is full; set it to true in cassandra.yaml to refuse writes instead".into(),
             );
         }
         if self.delay > Duration::from_secs(1) && !settings.is_empty() {
@@ -316,7 +316,7 @@ impl Catalog {
             self.schema.insert(id, table);
         }
         if self.schema.values().all(|table| table.role != Role::Forwarded) {
-            self.warn_once("no table has cdc = true so far".into());
+            self.warn_once("no table has cdc = true so far; run ALTER TABLE keyspace.table WITH cdc = true for each table to follow".into());
         }
     }
 

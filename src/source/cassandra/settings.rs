@@ -19,20 +19,31 @@ use crate::source::{History, HistoryQuery, LogStart, Source, SourceConfig};
 pub struct Settings {
     #[serde(skip)]
     pub nodes: Nodes,
+    /// The node's `cdc_raw` folder. afterwrite needs to read it, and to delete in it unless `release` is
+    /// `false`.
     pub(super) dir: FilePath,
-    /// Where the first run begins. The default is the beginning: unlike a WAL, the folder holds only what
-    /// nobody has read, and skipping a segment deletes it.
+    // Unlike a WAL, the folder holds only what nobody has read, and skipping a segment deletes it.
+    /// Where the first run begins. `beginning`, the default, forwards what is in `dir` already, and `end`
+    /// deletes that unread. `history` is `beginning`, and also reads what the tables hold.
     #[serde(default = "beginning", deserialize_with = "setting::any_case")]
     pub(super) start: LogStart,
+    /// The unit of the timestamps in points: `ms`, `us` or `ns`. The default is `ms`.
     #[serde(default, deserialize_with = "setting::any_case")]
     pub precision: Precision,
+    /// For each table at most one `keyspace.table.column` that gives its points' time: a `timestamp`,
+    /// `timeuuid` or `date`, or a `bigint` or `int` in the unit of `precision`. Other points have their write
+    /// time.
     #[serde(default, deserialize_with = "setting::list")]
     pub(super) time_columns: Vec<ColumnName>,
+    /// Whether to delete each segment once it is in the journal. The default is `true`. With `false`
+    /// something else must delete them, since Cassandra refuses writes once `cdc_raw` is full.
     #[serde(default = "yes")]
     pub(super) release: bool,
+    /// How often the folder is listed, besides being watched for changes. The default is `500ms`.
     #[serde(default = "half_a_second")]
     pub rescan_interval: Period,
-    /// The most points a second that are read from the tables by query.
+    /// The most points a second that history and backfills read from the tables. By default there is no
+    /// limit.
     pub(super) max_query_rate: Option<u64>,
 }
 
@@ -60,7 +71,7 @@ impl Settings {
         let mut tables = std::collections::BTreeSet::new();
         for column in &self.time_columns {
             if !tables.insert((&column.keyspace, &column.table)) {
-                return Err(Invalid::new("time_columns", format!("names two columns of {}", column.table)));
+                return Err(Invalid::new("time_columns", format!("names two columns of {}; a table can have only one", column.table)));
             }
         }
         if self.max_query_rate == Some(0) {

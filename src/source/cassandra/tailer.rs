@@ -137,7 +137,7 @@ impl CdcTailer {
                 } else if let Some(id) = key.strip_prefix(TABLE_KEY) {
                     saved.insert(id.parse()?, serde_json::from_slice(checkpoint)?);
                 } else if key == FORMAT_KEY {
-                    ensure!(checkpoint == FORMAT, "a newer afterwrite saved it");
+                    ensure!(checkpoint == FORMAT, "a newer afterwrite saved it; run that version on this data_dir");
                     is_first_run = false;
                 }
                 Ok(())
@@ -338,7 +338,7 @@ impl CdcTailer {
     fn vanished(&mut self, id: u64) {
         if !matches!(self.segments.get(&id), Some(SegmentState::Missing(_))) {
             self.metrics.vanished.inc();
-            error!(segment = id, "gap: a segment was deleted before it was read to its end");
+            error!(segment = id, "gap: a segment was deleted before it was read to its end; `afterwrite backfill` sends what the tables hold now");
             self.set_state(id, SegmentState::Missing(self.position(id).unwrap_or_default()));
         }
     }
@@ -374,7 +374,7 @@ impl CdcTailer {
             && (is_done || listed.log.is_none())
             && let Err(cause) = folder::release(listed)
         {
-            self.report_failure(&anyhow!("cannot delete segment {id}, which is read: {cause}"));
+            self.report_failure(&anyhow!("cannot delete segment {id}, which has been read: {cause}"));
         }
         Ok(())
     }
@@ -509,7 +509,7 @@ impl CdcTailer {
     fn damaged(&self, file: &Path, at: SegmentPosition, cause: &str) {
         self.metrics.damaged.inc();
         if self.gaps.allows() {
-            error!(file = %file.display(), section = at.marker, cause, "gap: part of a segment cannot be read, and is passed over");
+            error!(file = %file.display(), section = at.marker, cause, "gap: part of a segment cannot be read, and is passed over; `afterwrite backfill` sends what the tables hold now");
         }
     }
 }

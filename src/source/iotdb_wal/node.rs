@@ -295,7 +295,7 @@ impl WalNode {
             }
             Err(cause) => {
                 if !was_failing {
-                    error!(file = %file.path.display(), %cause, "cannot read a WAL file; its node waits until that works");
+                    error!(file = %file.path.display(), %cause, "cannot read a WAL file; the later entries of its folder wait until that works");
                 }
                 ReadOutcome::Waiting
             }

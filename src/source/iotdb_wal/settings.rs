@@ -21,26 +21,54 @@ use crate::source::{History, HistoryQuery, LogStart, Source, SourceConfig};
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// IoTDB's folder, which holds its `conf`. The settings there give the defaults of `dirs`, `data_dirs`,
+    /// `address` and `precision`. Either this or `dirs` must be set.
     home: Option<FilePath>,
+    /// IoTDB's WAL folders. The default is those that the settings in `home` name.
     #[serde(deserialize_with = "setting::list")]
     dirs: Vec<FilePath>,
+    /// Where the first run begins. `end`, the default, forwards only new writes, and `beginning` also what is
+    /// in the WAL already. `history` also forwards all that IoTDB holds, and needs a login.
     #[serde(deserialize_with = "setting::any_case")]
     start: LogStart,
+    /// The unit of IoTDB's timestamps: `ms`, `us` or `ns`. The default is the `timestamp_precision` in
+    /// `home`, or else `ms`.
     #[serde(deserialize_with = "setting::some_any_case")]
     pub precision: Option<Precision>,
+    /// Whether to forward only the writes that this node accepted, and not the copies from other replicas. By
+    /// default each region's folder shows whether it is replicated.
     replicated: Option<bool>,
+    /// The most that is held open of WAL files that IoTDB has deleted before they were read. What goes beyond
+    /// this size becomes a gap. The default is `2GiB`.
     max_held: Size,
+    /// How often the WAL folders are listed, besides being watched for changes. The default is `500ms`.
     rescan_interval: Period,
+    /// The user of a login at IoTDB, with which gaps are healed and history is read. Without a login, a gap
+    /// is recorded and stays open.
     username: Option<String>,
+    /// The password of `username`. `password_file` reads it from a file instead.
     password: Option<Secret>,
+    /// IoTDB's native port for the login, as `host` or `host:port`. The default comes from `home`, or else is
+    /// `127.0.0.1:6667`.
     address: Option<NativeAddress>,
+    /// `true` connects with TLS and trusts the system's authorities, and a table can name `ca_file`,
+    /// `cert_file` and `key_file`. The default is `true` only if the address comes from a `home` with
+    /// `enable_thrift_ssl`.
     #[serde(deserialize_with = "tls_switch")]
     #[schemars(extend("type" = ["object", "boolean"]))]
     tls: Option<TlsSettings>,
+    /// IoTDB's data folders, whose files show what a gap lacks. The default is those that the settings in
+    /// `home` name. Without `home`, a login needs this key, and IoTDB's `system` folder is looked for beside
+    /// the first.
     #[serde(deserialize_with = "setting::list")]
     data_dirs: Vec<FilePath>,
+    /// The most points a second that heals and backfills read from IoTDB together. It needs a login. By
+    /// default there is no limit.
     max_query_rate: Option<Count<1_000_000_000>>,
+    /// How long live points wait for a heal that cannot go on. It needs a login. The default is `30s`.
     heal_timeout: Option<Period>,
+    /// Reads new writes only this often, such as `10s`, which spares a flash disk. It needs a login. By
+    /// default they are read at once.
     read_interval: Option<Period>,
 }
 
@@ -200,7 +228,7 @@ impl Settings {
                 Some(address) => address.clone(),
                 None => NativeAddress::try_from(home.map_or("127.0.0.1".into(), |home| home.address.clone()))
                     .map_err(|problem| {
-                        Invalid::new("address", format!("is missing, and for IoTDB's own, {problem}"))
+                        Invalid::new("address", format!("is missing, and the address in IoTDB's settings cannot be used: {problem}"))
                     })?,
             };
             let tls_of_home =

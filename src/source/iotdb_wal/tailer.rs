@@ -431,7 +431,7 @@ impl EntryHandler<'_> {
     /// Counts, logs and records a gap from files that vanished unread. `index` is the last search index before it.
     pub fn vanished(&mut self, node: &str, from_version: u64, index: Option<i64>, cause: &str) {
         self.metrics.vanished.inc();
-        error!(node, from_version, cause, "gap: WAL files vanished unread; the log cannot show their points");
+        error!(node, from_version, cause, "gap: WAL files vanished unread; the log cannot show their points; for a running source, `afterwrite sql 'SHOW GAPS'` lists the gap's times and devices");
         if let Some(gaps) = &mut self.gaps {
             gaps.found(Cause::Vanished, node, index, format!("{node}, from file {from_version} on: {cause}"));
         }
@@ -440,7 +440,7 @@ impl EntryHandler<'_> {
     /// Counts, logs and records a gap from a damaged file. `index` is the last search index before it.
     pub fn damaged(&mut self, node: &str, file: &Path, offset: u64, index: Option<i64>, cause: &str) {
         self.metrics.damaged.inc();
-        error!(file = %file.display(), offset, cause, "gap: a WAL file is damaged; reading goes on at the next safe place");
+        error!(file = %file.display(), offset, cause, "gap: a WAL file is damaged; reading goes on at the next safe place; for a running source, `afterwrite sql 'SHOW GAPS'` lists the gap's times and devices");
         if let Some(gaps) = &mut self.gaps {
             gaps.found(Cause::Damaged, node, index, format!("{} at {offset}: {cause}", file.display()));
         }

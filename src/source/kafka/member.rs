@@ -145,7 +145,7 @@ impl ClientContext for GroupMember {
         // The library tells of a reset in no other way.
         if facility == "OFFSET" && text.contains("offset reset") && !matches!(level, RDKafkaLogLevel::Debug) {
             self.metrics.offsets_reset.inc();
-            error!(parent: &self.span, cause = text, "gap: Kafka no longer has our offset; reading goes on from its oldest record");
+            error!(parent: &self.span, cause = text, "gap: Kafka no longer has our offset; reading goes on from its oldest record; check that the topic's retention outlasts a stop or a backlog");
         }
         self.reporter.log(level, facility, text);
     }
@@ -199,7 +199,7 @@ impl ConsumerContext for GroupMember {
             Rebalance::Assign(partitions) => ("partitions are assigned", partitions),
             Rebalance::Revoke(partitions) => ("partitions are revoked", partitions),
             Rebalance::Error(cause) => {
-                warn!(parent: &self.span, %cause, "a rebalance failed");
+                warn!(parent: &self.span, %cause, "a rebalance of the consumer group failed");
                 return;
             }
         };

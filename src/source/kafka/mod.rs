@@ -47,7 +47,7 @@ impl Source for KafkaSource {
 
     async fn probe(&self) -> Result<(), String> {
         if let Some(missing) = self.0.cluster.probe(&self.0.topics).await?.first() {
-            return Err(format!("there is no topic {missing}"));
+            return Err(format!("there is no topic {missing}; create it, or correct its name"));
         }
         match &self.0.state_topic {
             Some(name) => state_topic::probe(self.0.clone(), name.clone()).await,

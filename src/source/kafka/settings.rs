@@ -20,20 +20,36 @@ use crate::source::{DecoderSettings, Source, SourceConfig, Start, StreamDefiniti
 pub struct Settings {
     #[serde(skip)]
     pub cluster: Cluster,
+    /// The topics to read. One that does not exist yet is waited for.
     #[serde(deserialize_with = "setting::list")]
     pub topics: Vec<String>,
+    /// The consumer group, whose members share the partitions. The default is `afterwrite-` and the source's
+    /// name.
     pub group: Option<String>,
+    /// Makes this worker a static member, which gets its partitions again if it is back within
+    /// `session_timeout`. Each worker needs its own. The default is the `instance_id` at the top of the file.
     pub instance_id: Option<String>,
+    /// A compacted topic that keeps the triggers' state and progress, so that they move with their
+    /// partitions. Without it, they are kept only in `data_dir`.
     pub(super) state_topic: Option<String>,
     /// The `key_depth` of the sink that fills the topics, by which an `expected` device's partition is known.
+    /// It needs `state_topic`. By default records are taken to be keyed by their whole device.
     pub(super) key_depth: Option<Count<100>>,
+    /// How long the group waits for a worker that has gone quiet, from `1s` to `1h`. The default is `45s`.
     #[serde(default = "Period::seconds::<45>")]
     pub(super) session_timeout: Period,
+    /// Where reading begins in a topic that neither the group nor this `data_dir` has read: `end`, which is
+    /// the default, or `beginning`.
     #[serde(default, deserialize_with = "setting::any_case")]
     pub(super) start: Start,
+    /// The unit of the timestamps in records: `ms`, `us` or `ns`. The default is `ms`.
     #[serde(default, deserialize_with = "setting::any_case")]
     pub precision: Precision,
+    /// The name of a sink that gets all points of this source, after any BEFORE triggers. By default there is
+    /// none.
     pub store: Option<String>,
+    /// The size of the largest record that is read, by default `16MiB`. A larger one is dead-lettered, and
+    /// only its first 64 KiB are kept.
     #[serde(default = "Size::bytes::<{ 16 << 20 }>")]
     max_message_size: Size,
     /// Reads the records, in place of the usual payloads.
@@ -98,7 +114,7 @@ impl Settings {
             return Err(Invalid::new("topics", "needs at least one topic"));
         }
         if self.group.as_ref().is_some_and(String::is_empty) {
-            return Err(Invalid::new("group", "is empty"));
+            return Err(Invalid::new("group", "is empty; name a consumer group, or leave the key out"));
         }
         if !(1..=3600).contains(&self.session_timeout.0.as_secs()) {
             return Err(Invalid::new("session_timeout", "must be from 1s to 1h"));

@@ -24,28 +24,53 @@ const MAX_TEXT_LEN: usize = u16::MAX as usize;
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// The broker, as `mqtt://host:1883`, or as `mqtts://host:8883` for TLS.
     url: SecretUrl,
+    /// The URLs of further brokers. When a broker fails the next is tried, and the source stays with the one
+    /// that answers.
     #[serde(default, deserialize_with = "setting::list")]
     failover: Vec<SecretUrl>,
+    /// The user name for the broker. The default is the one in the URL, if that has one.
     username: Option<String>,
+    /// The password of `username`. `password_file` reads it from a file instead.
     password: Option<Secret>,
+    /// The certificates for a URL that starts with `mqtts://`. By default the system's authorities are
+    /// trusted, and no client certificate is shown.
     #[serde(default)]
     tls: TlsSettings,
+    /// The protocol to offer by ALPN, as brokers that share port 443 with HTTPS need. It takes an `mqtts://`
+    /// URL. By default none is offered.
     alpn: Option<String>,
+    /// The version of MQTT: `3.1.1`, which is the default, `5` or `auto`. `auto` takes 5 where the broker has
+    /// it, and then keeps to the version of its stored session.
     #[serde(default = "released_version", deserialize_with = "setting::any_case")]
     pub(super) protocol_version: MqttVersion,
+    /// The topic filters to subscribe to, in which `+` stands for one level and `#` for the last ones. With
+    /// `$share/GROUP/filter` replicas split the load, which gives up each device's order.
     #[serde(deserialize_with = "setting::list")]
     pub topics: Vec<String>,
+    /// The quality of service of the subscriptions: `at_most_once`, `at_least_once` or `exactly_once`, or 0,
+    /// 1 or 2. The default is `at_least_once`.
     #[serde(default = "at_least_once", deserialize_with = "setting::any_case")]
     pub(super) qos: Qos,
+    /// The client id, which names the session at the broker. The default is made of the source's name and a
+    /// number kept in `data_dir`.
     pub(super) client_id: Option<String>,
+    /// Whether to take the retained messages that each subscription brings. The default is `false`.
     #[serde(default)]
     pub(super) retained: bool,
+    /// The unit of the timestamps in messages: `ms`, `us` or `ns`. The default is `ms`.
     #[serde(default, deserialize_with = "setting::any_case")]
     pub precision: Precision,
+    /// The name of a sink that gets all points of this source, after any BEFORE triggers. By default there is
+    /// none.
     pub store: Option<String>,
+    /// MQTT's keep-alive interval, by which a dead connection is noticed. It can be from `1s` to `18h`, and
+    /// the default is `30s`.
     #[serde(default = "Period::seconds::<30>")]
     pub(super) keep_alive: Period,
+    /// The size of the largest message that is read, by default `16MiB`. A larger one is dead-lettered, and
+    /// only its first 64 KiB are kept.
     #[serde(default = "Size::bytes::<{ 16 << 20 }>")]
     max_message_size: Size,
     /// Reads the messages, in place of the usual payloads.
@@ -75,7 +100,7 @@ impl Settings {
         if request.table.contains_key("url") {
             let of_the_file = [("conf_key", request.conf_key), ("extra", request.extra)];
             if let Some((key, _)) = of_the_file.iter().find(|(_, value)| value.is_some()) {
-                return Err(Invalid::new(key, "does not go with `url`"));
+                return Err(Invalid::new(key, "does not go with `url`; leave one of them out"));
             }
             return Self::with_broker(&mut request, kuiper::BrokerKeys::default());
         }
@@ -195,7 +220,7 @@ impl SourceConfig for Settings {
             let is_shared = self.topics.iter().any(|topic| topic.starts_with("$share/"));
             if stream.encoding == Encoding::Sparkplug && is_shared {
                 warnings.push(
-                    "a shared subscription gives a node's births to one replica and its data to another"
+                    "a shared subscription gives a node's births to one replica and its data to another; subscribe without $share/"
                         .into(),
                 );
             }
@@ -220,7 +245,7 @@ impl SourceConfig for Settings {
         }
         if self.mixes_tls_and_plain() {
             warnings.push(
-                "only some of its brokers have TLS, so a failover can send its login unencrypted".into(),
+                "only some of its brokers have TLS, so a failover can send its login unencrypted; use mqtts:// for all of them".into(),
             );
         }
         warnings

@@ -132,7 +132,7 @@ impl Subscriber {
         let synced = self.inbox.writer.submit();
         for dialer in &self.dialers {
             if let Err(cause) = dialer.end_session(&self.wanted.client_id).await {
-                warn!(%cause, client_id = self.wanted.client_id, "the broker may still hold our session");
+                warn!(%cause, client_id = self.wanted.client_id, "the broker may still hold our session, and queue messages for it; remove that client id's session at the broker");
             }
         }
         if let Some(synced) = synced {
@@ -160,13 +160,13 @@ impl Subscriber {
         let keep_alive = connection.terms.keep_alive.unwrap_or(keep_alive);
         if let Some(expiry) = connection.terms.session_expiry {
             let expiry = humantime::format_duration(expiry);
-            warn!(%expiry, "the broker keeps our session only so long, so a longer stop loses messages");
+            warn!(%expiry, "the broker keeps our session only for a limited time, so a longer stop loses messages; raise the broker's limit on session expiry");
         }
         if !connection.terms.session_present && self.saved_session.is_some() {
             self.saved_session = None;
             self.inbox.metrics.sessions_lost.inc();
             error!(
-                "gap: the broker no longer has our session; what was published meanwhile, if anything, was not forwarded"
+                "gap: the broker no longer has our session; what was published meanwhile, if anything, was not forwarded; check that the broker keeps sessions across its restarts, and for long enough"
             );
         }
         *self.connected_to.lock() = Some(dialer.broker.to_string());
@@ -358,7 +358,7 @@ impl Subscriber {
                     error!(filter, "the broker refuses a subscription{reason}; check this user's rights");
                 }
                 SubscribeReasonCode::Success(QoS::AtMostOnce) => {
-                    warn!(filter, "subscribed at QoS 0, which can lose messages");
+                    warn!(filter, "subscribed at QoS 0, which can lose messages; check `qos`, and what the broker allows");
                 }
                 SubscribeReasonCode::Success(_) => {
                     info!(filter, client_id = self.wanted.client_id, "subscribed");
@@ -371,7 +371,7 @@ impl Subscriber {
     async fn send(&mut self, connection: &mut Connection, packets: Vec<Packet>) -> anyhow::Result<()> {
         Ok(timeout(self.settings.keep_alive.0, connection.send(packets))
             .await
-            .context("the broker does not read")??)
+            .context("the broker does not read what is sent to it within `keep_alive`")??)
     }
 
     /// Acknowledges all that was taken once it is synced, and disconnects.

@@ -77,7 +77,7 @@ impl Node {
             .await
             .map_err(no_schema)?
             .pop()
-            .ok_or_else(|| HistoryError::passing("system.local is empty"))?;
+            .ok_or_else(|| HistoryError::passing("the node's table system.local is empty"))?;
         if !partitioner.ends_with(".Murmur3Partitioner") {
             return Err(HistoryError::lasting(format!(
                 "history needs the Murmur3Partitioner, and the cluster has {partitioner}"
@@ -89,7 +89,7 @@ impl Node {
             catalog::describe(&session).await.map_err(no_schema)?.live_tables(&settings.time_columns);
         live.retain(|live| is_wanted(query, &live.table.path));
         if live.is_empty() {
-            warn!("no table with cdc = true lies at the path, so there is no history");
+            warn!("no table with cdc = true lies at the path, so there is no history; check the trigger's path");
         }
         if is_5_or_later {
             let masks =

@@ -298,7 +298,7 @@ impl CqlTable {
             Type::Timestamp | Type::Timeuuid | Type::Date | Type::Bigint | Type::Int => {
                 self.time_column = Some(name.into());
             }
-            _ => return Err("it is no timestamp, timeuuid, date, bigint or int"),
+            _ => return Err("that column is no timestamp, timeuuid, date, bigint or int"),
         }
         Ok(())
     }

@@ -213,7 +213,7 @@ fn keys_make_the_device_and_a_named_column_the_time() {
     );
     let problems = schema(RUNS[0], &["ks.readings.note", "ks.plain.seq", "ks.keys.none"]).1.join("\n");
     assert!(
-        ["it is no timestamp", "no such table with cdc", "no such column"]
+        ["column is no timestamp", "no such table with cdc", "no such column"]
             .iter()
             .all(|why| problems.contains(why)),
         "{problems}"

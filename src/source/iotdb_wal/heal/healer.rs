@@ -243,7 +243,7 @@ impl Healer {
         }
         if ready.len() < gaps.len() {
             return Err(HistoryError::passing(
-                "IoTDB has yet to seal a data file; FLUSH does that, and so would a login that may run it",
+                "IoTDB has yet to seal a data file; run FLUSH in IoTDB, or grant the source's login SYSTEM so that afterwrite can",
             ));
         }
         self.clear_report();
@@ -317,7 +317,7 @@ impl Healer {
                 let _ = self.describe(record, &self.choose(&record.scope, &listing));
             }
             if self.options.access.is_none() && record.gap.problem.is_none() {
-                warn!(gap = record.gap.id, "the gap stays open; {NEEDS_A_LOGIN}");
+                warn!(gap = record.gap.id, "the gap stays open, and SHOW GAPS lists its times and devices; {NEEDS_A_LOGIN}");
                 self.ledger.update(record.gap.id, |record| record.gap.problem = Some(NEEDS_A_LOGIN.into()));
             }
         }

@@ -47,7 +47,7 @@ impl Cursor {
     pub fn read(text: &str) -> Result<Self, HistoryError> {
         let cursor = serde_json::from_str(text).ok().filter(|cursor: &Self| cursor.format == Self::FORMAT);
         cursor
-            .ok_or_else(|| HistoryError::lasting("another type of source, or a newer afterwrite, began this"))
+            .ok_or_else(|| HistoryError::lasting("another type of source, or a newer afterwrite, began this backfill; end it with --cancel, and start it again"))
     }
 }
 

@@ -236,7 +236,7 @@ impl StateTopic {
             }
             if has_failed || Instant::now() >= deadline {
                 let awaited = if self.round.is_idle() { "room in the journal" } else { &self.round.awaited };
-                anyhow::bail!("it still waits for {awaited}");
+                anyhow::bail!("the commit still waits for {awaited}");
             }
             std::thread::sleep(HAND_OVER_POLL);
         }

@@ -90,7 +90,7 @@ fn content(value: &[u8]) -> anyhow::Result<&[u8]> {
     let (version, content) = value.split_first().context("a record of the state topic is empty")?;
     ensure!(
         *version == VERSION,
-        "the state topic has format {version}, which a newer afterwrite wrote; this one reads format {VERSION}"
+        "the state topic has format {version}, which a newer afterwrite wrote; this one reads format {VERSION}, so upgrade this worker"
     );
     Ok(content)
 }

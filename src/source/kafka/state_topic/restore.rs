@@ -106,8 +106,8 @@ impl Restore {
 
 fn lost_state(state_topic: &str, partition: i32) -> String {
     format!(
-        "partition {partition} of the state topic {state_topic} lacks the state that the group's offset belongs to. \
-         If that topic was deleted or `state_topic` was changed, stop all workers and reset the group's offsets, \
+        "partition {partition} of the state topic {state_topic} lacks the state that the group's offset belongs to; \
+         if that topic was deleted or `state_topic` was changed, stop all workers and reset the group's offsets, \
          which goes on without that state"
     )
 }

@@ -257,7 +257,7 @@ impl StateTopic {
             return Ok(());
         };
         let Transacted { partitions, outcome, took } =
-            thread.join().ok().context("a commit's thread failed")?;
+            thread.join().ok().context("the thread that commits to the state topic has failed")?;
         let is_void = self.owned.iter().all(|owned| owned.at_barrier.is_none());
         for (commit, cache_backlog) in partitions {
             let Some(owned) = self.owned.iter_mut().find(|owned| owned.lease.id == commit.lease) else {
