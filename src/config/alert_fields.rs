@@ -38,7 +38,7 @@ pub(super) fn provide(definition: &mut Definition, config: &Config) -> Vec<Strin
             let is_there = match name {
                 _ if ALERT_NAMES.contains(&name) => {
                     if is_own {
-                        warnings.push(format!("{{{{.{name}}}}} in the sink {sink} is the alert's own, and hides its label or annotation of that name"));
+                        warnings.push(format!("{{{{.{name}}}}} in the sink {sink} is the alert's own, and hides its label or annotation of that name; rename that label or annotation"));
                     }
                     true
                 }

@@ -54,7 +54,7 @@ pub(super) fn kinds(
 /// Checks that a trigger without a `fireRow` function can pass deletes on to all of its sinks.
 fn check_forwards_deletes(is_before: bool, logic: &Definition, config: &Config) -> Result<(), String> {
     if is_before {
-        return Err("a BEFORE trigger sees only inserts".into());
+        return Err("a BEFORE trigger sees only inserts; take \"delete\" out of this list".into());
     }
     if logic.script.is_some() {
         return Err("a script sees deletes only in a function fireRow(row)".into());
@@ -67,7 +67,7 @@ fn check_forwards_deletes(is_before: bool, logic: &Definition, config: &Config) 
             Err(format!("{} takes deletes only as a script's statements", sink.name))
         }
         Some(sink) => Err(format!(
-            "deletes need a sink with format = \"changes\", and {} is none; a sink of type iotdb takes them with `address`",
+            "the sink {} cannot take deletes; give a sink of type iotdb `address` in place of `endpoint`, give an http, mqtt, kafka or stdout sink format = \"changes\", or take \"delete\" out of `on`",
             sink.name
         )),
         None => Ok(()),

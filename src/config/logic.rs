@@ -18,28 +18,52 @@ use crate::trigger::{
 /// A trigger's filter, window, alert and script settings, as they are written.
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Logic {
+    /// A condition that keeps the points for which it is true, such as "value BETWEEN -50 AND 150".
     #[serde(rename = "where")]
     filter: Option<String>,
+    /// Gathers each series' points into windows, such as `{ time = "1m" }` or `{ size = 5 }`. It needs
+    /// `select` or an `alert`.
     window: Option<WindowSettings>,
+    /// A condition that keeps the windows for which it is true, such as "avg(value) > 90".
     having: Option<String>,
+    /// An expression for the result, such as "avg(value)", or a table of up to 100 named ones. NULL gives no
+    /// point. The default is the point's value.
     select: Option<Select>,
+    /// Expressions such as "node(2)". The series for which they have the same values share one window or
+    /// alert.
     group_by: Option<TextOrList>,
+    /// The series of the result, which may hold {{.device}}, {{.measurement}}, {{.series}} and {{.node1}},
+    /// {{.node2}} and so on. The default is the input's series, with `_` and the name added for a named
+    /// result.
     into: Option<String>,
+    /// Raises an alert while a condition holds (`when`), or when points stop coming (`silent_for`).
     alert: Option<AlertSettings>,
+    /// Attributes for expressions, alert texts and scripts, such as `{ limit = 90 }`.
     #[serde(default)]
     with: Texts,
+    /// Other attributes for some paths, such as `"root.plant.kiln" = { limit = 140 }`. For each attribute the
+    /// longest path wins. A path with a wildcard matches whole series only, so end it with `.**` to take all
+    /// below a device.
     #[serde(default)]
     overrides: BTreeMap<String, Texts>,
-    /// The sinks for late points.
+    /// The names of the sinks that get, unchanged, the points that a window or an alert skips for being out
+    /// of order or too far ahead.
     #[serde(default, deserialize_with = "setting::list")]
     pub late: Vec<String>,
+    /// How far ahead of this machine's clock a point may be, before a window or an alert skips it. The
+    /// default is "10m".
     #[serde(default = "Period::seconds::<DEFAULT_MAX_AHEAD_SECONDS>")]
     max_ahead: Period,
+    /// The limits on what the trigger remembers, such as its windows, alerts and earlier points.
     #[serde(default)]
     state: StateLimits,
+    /// A JavaScript file of up to 4 MiB under `trigger_root_dir`, which the trigger runs in place of
+    /// expressions.
     script: Option<String>,
+    /// The CPU time that the script may take for one call. The default is "1s".
     #[serde(default = "default_script_timeout")]
     script_timeout: Period,
+    /// The memory that the script may use, with its `state`, from "1MiB" to "4GiB". The default is "64MiB".
     #[serde(default = "default_script_memory")]
     script_memory: Size,
 }
@@ -95,7 +119,9 @@ impl Logic {
         if let Some(sink) = sinks.iter().find(|sink| config.takes_alerts(sink) && !has_alerts) {
             return Err(Invalid::new(
                 "sinks",
-                format!("{sink} takes alerts, and this trigger has no `alert` or `script`"),
+                format!(
+                    "{sink} takes alerts, and this trigger has no `alert` or `script`; add one, or name a sink that takes points"
+                ),
             ));
         }
         if let Some(sink) = self.late.iter().find(|sink| config.takes_alerts(sink)) {
@@ -121,7 +147,10 @@ impl Logic {
         let group_by = match self.group_by {
             None => Vec::new(),
             Some(TextOrList::List(texts)) if texts.is_empty() => {
-                return Err(Invalid::new("group_by", "is empty"));
+                return Err(Invalid::new(
+                    "group_by",
+                    "is empty; name an expression such as \"node(2)\", or leave the key out",
+                ));
             }
             Some(TextOrList::List(texts)) => texts,
             Some(TextOrList::Text(text)) => {

@@ -79,7 +79,9 @@ fn readers_by_channel(
         if beyond.contains(source) {
             return Err(Invalid::new(
                 &format!("sources.{source}.store"),
-                format!("what {store} publishes comes back to this source"),
+                format!(
+                    "what {store} publishes comes back to this source; have that sink publish to a topic that this source does not read"
+                ),
             ));
         }
         readers.insert(

@@ -16,25 +16,36 @@ use crate::sink::PoolSizes;
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct General {
+    /// The folder for the journal, progress, what SQL has made, the state of triggers and dead letters. Only
+    /// one process can use it, and a change needs a restart.
     pub data_dir: Option<FilePath>,
-    /// The default `instance_id` of Kafka sources and streams.
+    /// The default `instance_id` of Kafka sources and streams. Each worker of a group needs its own.
     pub instance_id: Option<String>,
-    /// The folder of scripts and Avro schemas.
+    /// The only folder that scripts and Avro schemas are loaded from. The default is "triggers", beside this
+    /// file.
     #[serde(default = "triggers_folder")]
     pub trigger_root_dir: FilePath,
-    /// eKuiper's file of broker settings, which streams can use.
+    /// Kuiper's file with the brokers of MQTT streams. The default is "mqtt_source.yaml", beside this file.
     #[serde(default = "kuiper_file")]
     pub mqtt_source_file: FilePath,
+    /// The longest that a stop takes. Up to half of it is spent on delivering the backlog. The default is
+    /// "8s".
     #[serde(default = "Period::seconds::<8>")]
     pub shutdown_timeout: Period,
+    /// The HTTP server for metrics, probes, the status page and the API.
     #[serde(default)]
     pub admin: Admin,
+    /// How much afterwrite logs, and in which form.
     #[serde(default)]
     pub log: LogSettings,
+    /// The journal, which keeps points on disk until they are delivered, and afterwards for replay.
     #[serde(default)]
     pub journal: JournalSettings,
+    /// The limits on dead letters, which keep the points and messages that were refused for good.
     #[serde(default)]
     pub dead_letters: DeadLetterSettings,
+    /// The defaults for all triggers' queues and batches, and the sizes of the connection pools. They also
+    /// cap what CREATE TRIGGER may ask for.
     #[serde(default)]
     pub forward: Forward,
     // The named sections are taken out before this type is read. They are listed here only so that they are
@@ -75,7 +86,7 @@ impl General {
         if self.forward.max_batch_size.is_some_and(|max| max.0 < self.forward.batch_size.0) {
             return Err(Invalid::new(
                 "forward.max_batch_size",
-                "is below `batch_size`, from which batches grow",
+                "is below `batch_size`, from which batches grow; raise it, or lower `batch_size`",
             ));
         }
         self.forward.batch_bytes.within("forward.batch_bytes", BATCH_BYTES.0, BATCH_BYTES.1)?;
@@ -88,8 +99,12 @@ impl General {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
+    /// The address and port for metrics, probes, the status page and the API. The default is
+    /// "127.0.0.1:9667".
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
+    /// The server's certificate and key, as `cert_file` and `key_file`. With them, probes and metrics use
+    /// HTTPS too.
     pub tls: Option<ServerTls>,
 }
 
@@ -109,8 +124,10 @@ fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::
 #[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogSettings {
+    /// The least severe lines that are logged: `error`, `warn`, `info` or `debug`. The default is `info`.
     #[serde(deserialize_with = "setting::any_case")]
     pub level: LogLevel,
+    /// `text`, which is the default, or `json` for one object a line.
     #[serde(deserialize_with = "setting::any_case")]
     pub format: LogFormat,
 }
@@ -137,15 +154,20 @@ pub enum LogFormat {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JournalSettings {
+    /// The most disk space that the journal takes, at least "64KiB". The default is "10GiB".
     pub max_size: Size,
+    /// How long delivered points are kept for replay, while there is room. The default is "24h".
     pub retention: Period,
-    /// The `when_full` setting as written.
+    /// What happens when undelivered points fill the journal: `block` stops the sources, and `drop_oldest`
+    /// drops the oldest points. The default is `block` if every source is Kafka or one has a `state_topic`,
+    /// and otherwise `drop_oldest`.
     #[serde(rename = "when_full", deserialize_with = "setting::some_any_case")]
     stated_when_full: Option<WhenFull>,
     /// The policy in effect: the stated one, or else a default that depends on the sources.
     #[serde(skip)]
     pub when_full: WhenFull,
-    /// Series that are journalled even if no trigger needs them.
+    /// Paths whose series are kept in the journal though no trigger matches them, so that they can be
+    /// replayed.
     #[serde(deserialize_with = "setting::list")]
     pub keep: Vec<Pattern>,
 }
@@ -201,8 +223,11 @@ pub enum WhenFull {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeadLetterSettings {
+    /// The most disk space for all dead letters, of which each sink, trigger and source has a share. The
+    /// default is "100MiB".
     pub max_size: Size,
-    /// How many points a sink may refuse in a row before it counts as being at fault itself.
+    /// How many points a sink may refuse in a row before it is taken to be at fault itself, and holds its
+    /// points. The default is 100.
     pub max_in_a_row: Count<1_000_000_000>,
 }
 
@@ -216,15 +241,30 @@ impl Default for DeadLetterSettings {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Forward {
+    /// The number of queues that a trigger has for each sink, up to 1,024. A device keeps to one queue, and a
+    /// queue has one message in flight. The default is 8.
     pub(super) queue_number: QueueNumber,
+    /// The points that each queue holds in memory, up to 10 million; the rest waits in the journal. The
+    /// default is 2000, or two of the largest batches if that is more.
     pub(super) queue_size: Option<QueueSize>,
+    /// The most points in a message, up to 1 million. The default is 50.
     pub(super) batch_size: BatchSize,
+    /// Lets a queue that is behind grow its messages up to this many points. It does not apply to a trigger
+    /// with its own `batch_size`. By default messages do not grow.
     pub(super) max_batch_size: Option<BatchSize>,
+    /// The most bytes in a message, up to "256MiB"; a larger point goes alone. The default is "1MiB".
     pub(super) batch_bytes: Size,
+    /// How long a point waits for its batch to fill. From "100ms" on, it also saves syncs to disk. The
+    /// default is "5ms".
     pub(super) linger: Period,
+    /// Whether a trigger halts at its first failed send, until START TRIGGER or a restart. The default is
+    /// false.
     pub(super) stop_if_exception: bool,
+    /// The most requests in flight for all HTTP sinks together. The default is 200.
     http_pool_size: Count<10_000>,
+    /// The most HTTP requests in flight to one scheme, host and port. The default is 20.
     pub(super) http_pool_max_per_route: Count<10_000>,
+    /// The number of connections that MQTT sinks have for one broker and login. The default is 4.
     pub(super) mqtt_pool_size: Count<1000>,
 }
 

@@ -57,7 +57,10 @@ impl Config {
         let name = &statement.name;
         check_name(name)?;
         if self.triggers.contains_key(name) {
-            return Err(Invalid::new("", format!("there is a trigger named {name} already")));
+            return Err(Invalid::new(
+                "",
+                format!("there is a trigger named {name} already; choose another name"),
+            ));
         }
         let mut table = trigger_table(statement)?;
         if statement.is_on_table && !table.contains_key("sinks") && table.contains_key("script") {

@@ -115,7 +115,7 @@ impl Config {
             Some((name, Some(source))) if source.capabilities().database.is_some() => {
                 format!("{name} is a log, which shows a write only after the database has made it")
             }
-            Some((name, _)) => format!("{name} has none"),
+            Some((name, _)) => format!("{name} has none, so give it a `store` or take it out of `sources`"),
             None if seen.is_empty() => "a log shows a write only after the database has made it".into(),
             None => return Ok(seen),
         };

@@ -166,9 +166,9 @@ fn expand(mut text: &str, environment: &Environment) -> Result<String, String> {
         let reference = after.split_once('}').filter(|(name, _)| is_name(name));
         let (name, rest) = reference
             .ok_or("`${` starts a variable such as ${NAME}; write `$${` for the characters themselves")?;
-        expanded.push_str(
-            environment.get(name).ok_or_else(|| format!("the environment variable {name} is not set"))?,
-        );
+        expanded.push_str(environment.get(name).ok_or_else(|| {
+            format!("the environment variable {name} is not set; set it where afterwrite is started")
+        })?);
         text = rest;
     }
     Ok(expanded + text)

@@ -129,22 +129,44 @@ impl QueueSettings {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TriggerTable {
+    /// The series that the trigger takes: a path, or a list of up to 100. Without wildcards, a path takes
+    /// that series and everything below it. With `*` (one node) or `**` (one or more), it matches whole
+    /// series only.
     path: TextOrList,
+    /// A path, or a list of up to 100, whose series the trigger leaves out.
     exclude: Option<TextOrList>,
+    /// Whether the trigger runs `after` the write to the database, which is the default, or `before` it.
+    /// `before` needs a broker source with a `store`.
     #[serde(default, deserialize_with = "setting::any_case")]
     event: TriggerEvent,
+    /// The changes that the trigger gets: `insert`, `delete` or both. The default is inserts only, or both
+    /// for a script with `fireRow`.
     #[serde(default, deserialize_with = "setting::some_list")]
     on: Option<Vec<Operation>>,
+    /// The names of the sources and streams that the trigger sees. The default is all of them.
     #[serde(default, deserialize_with = "setting::some_list")]
     sources: Option<Vec<String>>,
+    /// The names of the sinks that get the trigger's points or alerts.
     #[serde(default, deserialize_with = "setting::list")]
     sinks: Vec<String>,
+    /// The number of queues for each sink, up to 1,024. A device keeps to one queue, and a queue has one
+    /// message in flight. The default is that of `[forward]`, or 1 if the trigger forwards deletes.
     queue_number: Option<QueueNumber>,
+    /// The points that each queue holds in memory, up to 10 million; the rest waits in the journal. Unless
+    /// `[forward]` sets it, the default is 2000, or two of the largest batches if that is more.
     queue_size: Option<QueueSize>,
+    /// The most points in a message, up to 1 million. The default is 50, unless `[forward]` sets another.
     batch_size: Option<BatchSize>,
+    /// Lets a queue that is behind grow its messages up to this many points. The default is that of
+    /// `[forward]` if the trigger has no `batch_size` of its own. Without either, messages do not grow.
     max_batch_size: Option<BatchSize>,
+    /// The most bytes in a message, up to "256MiB"; a larger point goes alone. The default is "1MiB", unless
+    /// `[forward]` sets another.
     batch_bytes: Option<Size>,
+    /// How long a point waits for its batch to fill. The default is "5ms", unless `[forward]` sets another.
     linger: Option<Period>,
+    /// Whether the trigger halts at its first failed send, until START TRIGGER or a restart. The default is
+    /// false, unless `[forward]` sets it.
     stop_if_exception: Option<bool>,
 }
 
@@ -153,7 +175,7 @@ pub(super) fn read(name: &str, table: Table, config: &mut Config) -> Result<Trig
     if stores::is_reserved(name) {
         return Err(Invalid::new(
             "",
-            "names that start with `store:` or `before:` are kept for a source's `store`",
+            "names that start with `store:` or `before:` are kept for a source's `store`; choose another name",
         ));
     }
     let attributes = written::attributes_of(&table);
@@ -270,13 +292,21 @@ impl TriggerTable {
         let excluded = self.exclude.as_ref().map(|written| patterns("exclude", written)).transpose()?;
         let excluded = excluded.unwrap_or_default();
         if included.is_empty() {
-            return Err(Invalid::new("path", "is empty"));
+            return Err(Invalid::new("path", "is empty; name at least one path, such as \"root.plant\""));
         }
         if let Some(idle) = excluded.iter().find(|one| !included.iter().any(|path| path.overlaps(one))) {
-            return Err(Invalid::new("exclude", format!("{idle} matches none of the series of `path`")));
+            return Err(Invalid::new(
+                "exclude",
+                format!(
+                    "{idle} matches none of the series of `path`; correct or remove it, and note that a path with a wildcard needs `.**` to take what lies below"
+                ),
+            ));
         }
         if let Some(lost) = included.iter().find(|path| !excluded.is_empty() && path.is_within(&excluded)) {
-            return Err(Invalid::new("exclude", format!("leaves nothing of {lost}")));
+            return Err(Invalid::new(
+                "exclude",
+                format!("leaves nothing of {lost}; exclude less, or take that out of `path`"),
+            ));
         }
         Ok(PathSet { included, excluded })
     }
@@ -301,12 +331,12 @@ impl TriggerTable {
             analysis.warnings.push("it has no `sinks`, so its script can log but not emit".into());
         }
         if self.batch_size.zip(self.queue_size).is_some_and(|(batch, queue)| batch.0 > queue.0) {
-            analysis.warnings.push("`batch_size` is above `queue_size`, which a batch cannot pass".into());
+            analysis.warnings.push("`batch_size` is above `queue_size`, which a batch cannot pass; raise `queue_size`, or leave it out".into());
         }
         if self.max_batch_size.zip(self.queue_size).is_some_and(|(batch, queue)| batch.0 > queue.0) {
             analysis
                 .warnings
-                .push("`max_batch_size` is above `queue_size`, which a batch cannot pass".into());
+                .push("`max_batch_size` is above `queue_size`, which a batch cannot pass; raise `queue_size`, or leave it out".into());
         }
         logic.kinds = events::kinds(self.on.as_deref(), is_before, &logic, &analysis, config)?;
         let late = logic.late.iter().filter(|sink| !self.sinks.contains(sink));

@@ -84,9 +84,15 @@ pub fn token_hash(token: &str) -> [u8; 32] {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct UserTable {
+    /// The Argon2 hash of the user's password, for HTTP basic authentication. `afterwrite user NAME` makes
+    /// it.
     password_hash: Option<Secret>,
+    /// A token of at least 20 characters, for bearer authentication. Give this or `token_hash`, not both.
     token: Option<Secret>,
+    /// The hash of a token, for bearer authentication. `afterwrite user NAME --token` makes it.
     token_hash: Option<Secret>,
+    /// A table from a path to the privileges that the user has there, such as `"root.plant" = ["READ_DATA"]`.
+    /// `ALL` stands for every privilege. By default the user has none.
     #[serde(default)]
     grants: BTreeMap<String, PrivilegeNames>,
 }

@@ -15,10 +15,13 @@ impl Config {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.sources.is_empty() {
-            warnings.push("no source is configured, so no point comes in".into());
+            warnings.push(
+                "no source is configured, so no point comes in; add a [sources.NAME] table or a stream"
+                    .into(),
+            );
         }
         if self.triggers.is_empty() {
-            warnings.push("there is no trigger, so no point goes out".into());
+            warnings.push("there is no trigger, so no point goes out; add a [triggers.NAME] table, or run CREATE TRIGGER".into());
         }
         for name in self.sinks.keys() {
             if !self.triggers.values().any(|trigger| trigger.sinks.contains(name)) {
@@ -49,7 +52,10 @@ impl Config {
             && self.general.admin.tls.is_none()
             && !self.general.admin.listen.ip().is_loopback()
         {
-            warnings.push("without admin.tls, logins cross the network unencrypted".into());
+            warnings.push(
+                "without admin.tls, logins cross the network unencrypted; set its `cert_file` and `key_file`"
+                    .into(),
+            );
         }
         let units = Units::from_iter(self.sources.iter().map(|(name, source)| (name, source.precision())));
         for (name, trigger) in &self.triggers {
@@ -134,7 +140,7 @@ impl Config {
             && topics.sum::<usize>() > 1
         {
             warnings.push(
-                "with several Kafka topics, a worker can take an `expected` device of another for silent"
+                "with several Kafka topics, a worker can report an `expected` device as silent though another worker gets its points; have the trigger's `sources` read only one topic"
                     .into(),
             );
         }
@@ -147,7 +153,7 @@ fn path_problem(path: &Pattern, sources: &[&SourceSettings]) -> Option<&'static 
     let fitting = Vec::from_iter(sources.iter().filter(|source| source.may_have(path)));
     let is_flat = |source: &&&SourceSettings| source.stream().is_some_and(|stream| !stream.has_devices());
     if !has_series(path) {
-        Some("matches no series, which has a device and a measurement; end it with `.**`")
+        Some("matches no series, since a series has a device and a measurement; end it with `.**`")
     } else if fitting.is_empty() && !sources.is_empty() {
         Some("matches no series of the streams that it sees, which lie below root.<stream>")
     } else if !fitting.is_empty() && fitting.iter().all(|source| skips_the_key(source, path)) {

@@ -82,7 +82,7 @@ pub fn configured(
         warn!(
             trigger = name.trigger,
             sink = name.sink,
-            "part of this backlog left the journal while it was not configured"
+            "part of this backlog left the journal while its trigger or sink was not configured, and is not delivered"
         );
         for position in &mut progress.queues {
             *position = Position::at_frame(journal.floor).max(*position);
@@ -115,7 +115,7 @@ pub fn orphaned(
         warn!(
             trigger = name.trigger,
             sink = name.sink,
-            "the backlog of a removed trigger or sink has left the journal"
+            "the backlog of a removed trigger or sink has left the journal, and can no longer be delivered"
         );
         return None;
     }

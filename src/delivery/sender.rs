@@ -314,7 +314,9 @@ impl Sender {
         let cause = failure.cause();
         let hold = |why: &str| Failure::Hold { cause: format!("{cause}, and {why}") };
         if !self.sink_handle.may_dead_letter() {
-            return Err(hold("it has refused dead_letters.max_in_a_row points and accepted none"));
+            return Err(hold(
+                "the sink has refused dead_letters.max_in_a_row points and accepted none; `afterwrite dead-letters` has the receiver's reasons",
+            ));
         }
         let name = &self.queue.route.name;
         let letter = DeadLetter {
@@ -328,9 +330,13 @@ impl Sender {
             .into_iter()
             .flatten()
             .next()
-            .ok_or_else(|| hold("it has used up its share of dead_letters.max_size"))?;
+            .ok_or_else(|| hold("the sink has used up its share of dead_letters.max_size; resend or drop its letters with `afterwrite dead-letters`, or raise that limit"))?;
         self.queue.route.metrics.dead_lettered.inc();
-        self.queue.route.metrics.last_error.set(&format!("{}: {cause}", name.sink));
+        self.queue
+            .route
+            .metrics
+            .last_error
+            .set(&format!("{}: {cause}; see `afterwrite dead-letters show {id}`", name.sink));
         self.sink_handle.dead_lettered(&self.queue, id, cause);
         let text =
             || format!("the sink {} has refused the point, which is now the dead letter {id}", name.sink);
@@ -353,7 +359,7 @@ impl Sender {
                 trigger = name.trigger,
                 sink = name.sink,
                 cause = failure.cause(),
-                "halted by stop_if_exception; it keeps its place, and START TRIGGER goes on from there"
+                "a trigger is halted by stop_if_exception; it keeps its place, and START TRIGGER goes on from there"
             );
         }
         self.halt.halted.cancel();

@@ -150,7 +150,13 @@ impl SinkHandle {
         self.refusals.fetch_add(1, Relaxed);
         self.metrics.last_error.set(cause);
         if self.refusal_logs.allows() {
-            warn!(trigger, sink = self.name, id, cause, "a point was refused for good and is dead-lettered");
+            warn!(
+                trigger,
+                sink = self.name,
+                id,
+                cause,
+                "a point was refused for good and is dead-lettered; `afterwrite dead-letters show {id}` prints it with any reason that the receiver gave"
+            );
         }
     }
 
@@ -165,6 +171,11 @@ impl SinkHandle {
                 Failure::Retry { cause, .. } | Failure::HungUp { cause } => {
                     warn!(sink = self.name, cause, "a send failed; its points are kept");
                 }
+                Failure::Unsure { cause, .. } => error!(
+                    sink = self.name,
+                    cause,
+                    "a sink needs fixing, or refuses a point; if that lasts, the point is dead-lettered, and `afterwrite dead-letters` gives the receiver's reason, which can quote data and so is not logged"
+                ),
                 other => error!(
                     sink = self.name,
                     cause = other.cause(),

@@ -149,13 +149,18 @@ impl JournalOutput {
                     // A letter that got no id was not stored, and stays.
                     let mut ids = ids.into_iter();
                     self.letters.retain(|_| ids.next().flatten().is_none());
-                    "it has used up its share of dead_letters.max_size".into()
+                    "the trigger has used up its share of dead_letters.max_size; resend or drop its letters with `afterwrite dead-letters`, or raise that limit".into()
                 }
                 Err(cause) => format!("{cause:#}"),
             };
             if let Some(DeadLetter { origin, .. }) = self.letters.first() {
-                if self.failures.allows() {
-                    error!(?origin, cause, "a trigger waits, since it cannot add to the dead letters");
+                if let Origin::Trigger { trigger, .. } = origin
+                    && self.failures.allows()
+                {
+                    error!(
+                        origin = trigger,
+                        cause, "a trigger waits, since it cannot add to the dead letters"
+                    );
                 }
                 std::thread::sleep(LETTER_RETRY);
             }

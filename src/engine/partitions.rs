@@ -95,7 +95,7 @@ impl PartitionStages {
                         trigger = name,
                         partition = lease.partition,
                         cause,
-                        "the trigger's state is discarded"
+                        "the trigger's state is discarded for this partition, since it cannot be restored"
                     );
                     (Stage::new(base.definition.clone(), &setup.context)?, false)
                 }

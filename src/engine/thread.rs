@@ -161,7 +161,11 @@ impl WorkerThread {
             match self.reports.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(report) => self.apply_report(report),
                 Err(mpsc::RecvTimeoutError::Timeout) => {
-                    warn!(triggers = ?self.stages, "too slow to pause, so it goes on from its last checkpoint");
+                    let triggers = Vec::from_iter(self.stages.iter().map(String::as_str)).join(", ");
+                    warn!(
+                        triggers,
+                        "a trigger was too slow to pause, so it goes on from its last checkpoint and may repeat some outputs"
+                    );
                     self.abandon(journal);
                 }
                 Err(mpsc::RecvTimeoutError::Disconnected) => self.abandon(journal),

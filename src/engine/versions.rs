@@ -149,7 +149,7 @@ impl StageVersions {
         } else if change.widened.contains(trigger) {
             warn!(
                 trigger,
-                "the changed script takes over a backlog that lacks the series which its path did not match before"
+                "the changed script takes over a backlog that lacks the series which its path did not match before; it gets those from now on"
             );
         }
         self.migrate(unread, change.clock, successor.as_ref());

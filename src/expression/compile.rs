@@ -199,7 +199,7 @@ impl<'a> Compiler<'a> {
                         Node::Variable(Variable::Age(series.clone()))
                     }
                     _ => {
-                        let problem = "age takes what `latest` names, as in age(latest.running), and is that at a point, not at a window";
+                        let problem = "age takes what `latest` names, as in age(latest.running); with a window, it stands in `where` or in an aggregate";
                         return Err(SqlError::new(parsed.at, problem));
                     }
                 }

@@ -224,11 +224,11 @@ impl Warning {
             Self::SequenceGap => (
                 "sequence_gap",
                 "gap: an edge node's `seq` has a hole, so messages were lost, and perhaps a birth with new aliases",
-                "set `REBIRTH` to ask for the present values; Sparkplug's QoS 0 waits for us only if the broker queues it",
+                "set `REBIRTH` to ask for the present values; while afterwrite is away, Sparkplug's messages are kept only by a broker that queues QoS 0",
             ),
             Self::UnmatchedDeath => (
                 "unmatched_death",
-                "an edge node's death has not the `bdSeq` of its last birth, and is ignored",
+                "an edge node's death has another `bdSeq` than its last birth, and is ignored",
                 "nothing, if the node has just reconnected; otherwise its birth was missed, which `REBIRTH` mends",
             ),
             Self::LaterBirth => (

@@ -79,16 +79,20 @@ impl Resender {
     pub fn resend(&mut self, stored: &StoredLetter) -> Result<(), Kept> {
         let DeadLetter { origin, payload, lease, .. } = &stored.letter;
         let live = lease
-            .map(|lease| self.leases.live(lease).ok_or("its partition has gone to another worker"))
+            .map(|lease| {
+                self.leases
+                    .live(lease)
+                    .ok_or("its partition has gone to another worker; resend the letter there")
+            })
             .transpose()?;
         // The points go to the state of the partition that they came from.
         let partition_id = lease.unwrap_or_default();
         match origin {
             Origin::Route { trigger, sink } => {
                 let sink_handle =
-                    self.sink_handles.get(sink).ok_or_else(|| format!("there is no sink {sink} any more"))?;
+                    self.sink_handles.get(sink).ok_or_else(|| format!("there is no sink {sink} any more; configure a sink of that name, or drop the letter"))?;
                 let mut message =
-                    Message::from_dead_letter(payload, sink_handle.encoder()).ok_or("it is damaged")?;
+                    Message::from_dead_letter(payload, sink_handle.encoder()).ok_or("the letter is damaged, or does not fit the sink as it is configured now")?;
                 message.leases = vec![live; message.points()];
                 let sent = Handle::current().block_on(sink_handle.send(trigger, &mut message));
                 sent.map_err(|failure| Kept {
@@ -96,7 +100,7 @@ impl Resender {
                     reason: failure.in_full(),
                 })
             }
-            Origin::Source { is_cut: true, .. } => Err("only the start of the message was kept".into()),
+            Origin::Source { is_cut: true, .. } => Err("only the start of the message was kept, since it was above max_message_size; drop the letter".into()),
             Origin::Source { source, topic, key, arrival, .. } => {
                 let arrival = arrival.unwrap_or(stored.time.as_microsecond());
                 self.resend_to_source(
@@ -134,7 +138,7 @@ impl Resender {
         let settings = self.config.sources.get(source).and_then(|source| source.decoder());
         let writer = self.writers.get_mut(source);
         let (Some(settings), Some(writer)) = (settings, writer) else {
-            return Err(format!("there is no source or stream {source} any more").into());
+            return Err(format!("there is no source or stream {source} any more; configure one of that name, or drop the letter").into());
         };
         let precision = settings.precision;
         let partition_id = lease.map_or_else(PartitionId::default, |lease| lease.id);
@@ -179,13 +183,13 @@ impl Resender {
             None => !trigger.is_before,
         });
         let trigger =
-            trigger.ok_or_else(|| format!("the trigger {name} is gone, or no longer stands where it did"))?;
+            trigger.ok_or_else(|| format!("the trigger {name} is gone, or its `event` or `sources` have changed; restore it, or drop the letter"))?;
         let mut selection = Selection::of_kinds([trigger.selector.wanted()]);
         if trigger.logic.is_stopped() {
-            return Err(format!("the trigger {name} is stopped").into());
+            return Err(format!("the trigger {name} is stopped; run START TRIGGER first").into());
         }
         if points.iter().any(|batch| selection.columns(&batch).len() < batch.width()) {
-            return Err(format!("the path of {name} no longer matches it").into());
+            return Err(format!("the path of {name} no longer matches the letter's points").into());
         }
         let frame_kind = if trigger.only_forwards() {
             FrameKind::Output { trigger: name.into(), sinks: trigger.sinks.clone(), alerts: false }

@@ -51,7 +51,12 @@ impl FilePath {
     /// Reads a file in this folder, which is `trigger_root_dir`. Links are resolved first, so that none leads
     /// out of the folder.
     pub fn read_within(&self, name: &str, files: &FileRecorder) -> Result<String, String> {
-        let outside = || format!("lies outside trigger_root_dir, which is {}", self.display());
+        let outside = || {
+            format!(
+                "lies outside trigger_root_dir, which is {}; move the file into that folder",
+                self.display()
+            )
+        };
         // The name alone is checked first, so that the error reveals nothing about files outside the folder.
         if Path::new(name).components().any(|part| part == Component::ParentDir)
             || !self.join(name).starts_with(&**self)

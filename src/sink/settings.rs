@@ -157,10 +157,18 @@ pub trait SinkConfig: Comparable + Debug + Send + Sync {
 /// The keys that all types of sink share.
 #[derive(Deserialize, JsonSchema)]
 struct CommonKeys {
+    /// What the messages hold: `points`, which is the default; `changes`, which adds types and deletes; or
+    /// `alerts`. An `mqtt` sink also has `iotdb`, for IoTDB's MQTT service.
     #[serde(default, deserialize_with = "setting::some_any_case")]
     format: Option<MessageFormat>,
+    /// The unit of time of the IoTDB that the sink writes to: `ms`, `us` or `ns`. Timestamps are converted to
+    /// it; with `address` that happens by itself, and this key only allows rounding. The default is the unit
+    /// of each point's source.
     #[serde(default, deserialize_with = "setting::some_any_case")]
     precision: Option<Precision>,
+    /// The names of the sources in whose log the sink's writes show, by which loops are found. `[]` says that
+    /// it writes to another database. The default is every source that reads the log of this kind of
+    /// database.
     #[serde(default, deserialize_with = "setting::some_list")]
     feeds: Option<Vec<String>>,
 }
@@ -190,7 +198,7 @@ impl SinkSettings {
             if format.is_some() && sink_type.formats.is_empty() {
                 return Err(Invalid::new(
                     "format",
-                    format!("is fixed for a sink of type {}", sink_type.name),
+                    format!("is fixed for a sink of type {}; remove this key", sink_type.name),
                 ));
             }
             if let Some(format) = format
@@ -198,7 +206,7 @@ impl SinkSettings {
             {
                 let problem = match format {
                     MessageFormat::Iotdb => {
-                        "iotdb is for an mqtt sink; a sink of type iotdb writes over HTTP".into()
+                        "iotdb is for an mqtt sink; to write to IoTDB's native port or REST service, set type = \"iotdb\"".into()
                     }
                     _ => format!("is not offered by a sink of type {}", sink_type.name),
                 };

@@ -51,9 +51,9 @@ struct StdoutSink;
 #[async_trait]
 impl Sink for StdoutSink {
     async fn send(&self, message: &Message) -> Result<(), Failure> {
-        let turn = timeout(TURN_TIMEOUT, TURN.lock())
-            .await
-            .map_err(|_| Failure::retry("stdout is not being read"))?;
+        let turn = timeout(TURN_TIMEOUT, TURN.lock()).await.map_err(|_| {
+            Failure::retry("stdout is not being read; check the program that afterwrite's output is piped to")
+        })?;
         let json = message.json();
         let written = tokio::task::spawn_blocking(move || {
             // The write holds the turn until it ends, even if the send is cancelled.

@@ -161,7 +161,7 @@ fn token(text: &str) -> Result<(TokenKind<'_>, &str), String> {
     } else if matches!(first, '\'' | '"') {
         quoted(text, first).map(|(text, rest)| (TokenKind::Text(text), rest))
     } else if text.starts_with("&&") {
-        Err("write AND".into())
+        Err("write AND in place of &&".into())
     } else {
         let symbol =
             SYMBOLS.iter().find_map(|symbol| Some((TokenKind::Symbol(symbol), text.strip_prefix(symbol)?)));

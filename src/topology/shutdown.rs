@@ -45,7 +45,7 @@ impl Topology {
             warn!(
                 trigger = route.trigger,
                 sink = route.sink,
-                "stopped with a backlog, which waits in the journal"
+                "stopped with a backlog, which waits in the journal until the next start"
             );
         }
         Ok(behind.is_empty())

@@ -26,18 +26,29 @@ const MAX_ENTRIES: usize = 100;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AlertSettings {
+    /// The condition under which the alert fires, such as "value > 100". Each series or group fires on its
+    /// own. Give this or `silent_for`.
     pub when: Option<String>,
+    /// A condition such as "value < 95". The alert resolves once `when` is false and this is true. By default
+    /// it resolves as soon as `when` is false.
     pub clear: Option<String>,
-    /// How long `when` must hold before the alert fires.
+    /// How long `when` must hold before the alert fires, in the points' own time. The default is "0s".
     #[serde(rename = "for")]
     pub hold: Option<Period>,
+    /// Fires when no point has come for so long, such as "10m", and resolves at the next. Give this or
+    /// `when`.
     pub silent_for: Option<Period>,
+    /// What must keep reporting for `silent_for`: each `device`, which is the default, or each `series`.
     #[serde(deserialize_with = "setting::any_case")]
     pub per: Per,
-    /// The devices or series that must report, even if they never have.
+    /// The devices or series that `silent_for` watches even if they have never reported.
     #[serde(deserialize_with = "setting::list")]
     pub expected: Vec<String>,
+    /// The alert's identity, besides `alertname` and `series` or `device`; an empty text removes a label.
+    /// They can hold placeholders such as {{.device}}, but not {{.value}} or {{.timestamp}}.
     pub labels: Texts,
+    /// The alert's texts, which are filled in when it fires. They can hold placeholders such as {{.series}}
+    /// and {{.value}}.
     pub annotations: Texts,
 }
 

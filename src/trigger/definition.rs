@@ -256,7 +256,10 @@ impl ScriptFile {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StateLimits {
+    /// The cap on the trigger's state, at least "4KiB". At the cap, the series that were quiet longest are
+    /// forgotten. The default is "256MiB".
     pub max_size: Size,
+    /// A series that is quiet for so long is forgotten, unless its alert is firing. The default is "7d".
     pub expire_after: Period,
 }
 
@@ -372,7 +375,7 @@ impl Definition {
         }
         for (path, texts) in &self.overrides {
             if !self.path.overlaps(path) {
-                warnings.push(format!("the override for {path} matches none of its series"));
+                warnings.push(format!("the override for {path} matches none of its series; a path with a wildcard matches whole series only, so add `.**` to take all below a device, or check it against `path`"));
             }
             for name in texts.keys().filter(|name| !is_used(name) && !self.with.contains_key(*name)) {
                 let known =
@@ -392,7 +395,10 @@ impl Definition {
         self.state.max_size.within("state.max_size", 4 << 10, 1 << 40)?;
         let Some(file) = &self.script else { return Ok(Program::compile(self)?.analysis(self)) };
         if let Some((key, _)) = self.steps().iter().find(|(_, is_set)| *is_set) {
-            return Err(Invalid::new(key, "does not go with a `script`, which does that itself"));
+            return Err(Invalid::new(
+                key,
+                "does not go with a `script`, which does that itself; remove one of the two",
+            ));
         }
         let stage = StageDefinition::After { sources: None, trigger: self.clone().into() };
         let trial = RemoteChain::load(&stage, &StageContext::default())

@@ -28,7 +28,7 @@ enum DestinationNode {
 
 impl Destination {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let known = ["device", "measurement", "series", "node1"];
+        let known = ["device", "measurement", "series", "node1, node2…"];
         if let Some(name) =
             placeholders::names(text).find(|name| !known.contains(name) && node_number(name).is_none())
         {
@@ -46,10 +46,10 @@ impl Destination {
         let nodes: Vec<_> = nodes.map(|node| DestinationNode::parse(&node)).collect::<Result<_, _>>()?;
         match nodes.as_slice() {
             [first, ..] if !has_root && *first != DestinationNode::Device => {
-                Err("starts with `root` or {{.device}}".into())
+                Err("must start with `root` or {{.device}}".into())
             }
             [_, .., DestinationNode::Text(_)] => Ok(Self { nodes }),
-            _ => Err("names a series: a device, then a measurement".into()),
+            _ => Err("must name a series: a device, then a measurement".into()),
         }
     }
 
@@ -146,7 +146,7 @@ impl DestinationNode {
             return Ok(Self::Device);
         }
         if node.contains("{{.device}}") {
-            return Err("{{.device}} stands between dots".into());
+            return Err("{{.device}} stands between dots, since it can be several nodes; {{.node1}}, {{.node2}}… can be part of a node".into());
         }
         path::canonical_node(node).map_err(|cause| cause.to_string())?;
         if placeholders::fill(node, |_| Some("")).contains("{{") && !node.starts_with('`') {

@@ -360,7 +360,7 @@ impl Emitter {
             warn!(
                 trigger = self.trigger,
                 reason = format!("{reason:.300}"),
-                "a trigger failed on a point, which is dead-lettered"
+                "a trigger failed on a point, which is dead-lettered; `afterwrite dead-letters` lists it"
             );
         }
         self.metrics.last_error.set(&reason);

@@ -63,7 +63,7 @@ pub trait StateEntry: Default + Serialize + DeserializeOwned {
     }
 
     fn restore_part(&mut self, name: &str, _bytes: &[u8]) -> Result<(), String> {
-        Err(format!("this release does not know its part {name}"))
+        Err(format!("this release does not know its part {name}; run the release that saved it"))
     }
 }
 

@@ -24,24 +24,44 @@ const MAX_FIRST_ROOM: usize = 12;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct WindowSettings {
+    /// The window's length in points. Give this or `time`.
     #[schemars(extend("type" = ["string", "integer"]))]
     size: Option<String>,
+    /// The window's length in the points' own time, such as "1m". Give this or `size`.
     time: Option<String>,
+    /// The distance from one window's start to the next, in points with `size` or as a duration with `time`.
+    /// The default is the window's length.
     #[schemars(extend("type" = ["string", "integer"]))]
     step: Option<String>,
+    /// Whether windows by `time` start at multiples of `step` since the epoch. The default is false, which
+    /// starts them at the series' first point.
     align: bool,
+    /// Closes what is open once the series has been quiet for so long, such as "5m". By default only a point
+    /// closes a window.
     idle: Option<String>,
+    /// The time of the result: that of the window's `first` point, which is the default, or the window's
+    /// `start` or `end`.
     #[serde(deserialize_with = "setting::any_case", skip_serializing_if = "Stamp::is_first")]
     pub(super) timestamp: Stamp,
+    /// Keeps a window by `time` open for points that are out of order, until one comes that is this far past
+    /// its end. The default is "0s".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) grace: Option<Period>,
+    /// For this long after `grace`, in the points' own time, a late point has its window's result sent again
+    /// with the same timestamp. The default is "0s".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) correct_for: Option<Period>,
+    /// What a second point with the same series and time does in a window that keeps its points: it can
+    /// `replace` the first, which is the default, and with `keep` both count.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("enum" = ["replace", "keep"]))]
     pub(super) duplicates: Option<String>,
+    /// The zone whose midnight begins the windows, such as "Europe/Berlin". It needs `align`. The default is
+    /// UTC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) timezone: Option<String>,
+    /// Moves the windows' starts, as "6h" does for shifts from 6:00 with `time = "8h"`. It needs `align`. The
+    /// default is "0s".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) offset: Option<Period>,
 }

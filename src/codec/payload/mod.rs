@@ -111,7 +111,7 @@ fn decode_any(json: &str, out: &mut Decoded, context: &mut dyn Context) -> Resul
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> String {
-    format!("not one of the JSON payloads: {cause}")
+    format!("not one of the JSON payloads: {cause}; a stream can read other shapes")
 }
 
 /// Decodes a list of objects, and holds only the objects of one row in memory at a time.
@@ -228,7 +228,7 @@ impl PointObject<'_> {
         match self.timestamp {
             Some(written) => value::timestamp(written),
             None if self.time.or(self.ts).or(self.capitalised_timestamp).is_some() => {
-                Err("the key for the time is `timestamp`".into())
+                Err("the object has its time under another key; the key for the time is `timestamp`".into())
             }
             None => context.arrival_time(device).ok_or_else(|| NO_FORM.into()),
         }

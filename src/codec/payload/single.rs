@@ -74,7 +74,7 @@ impl<'a> PointObject<'a> {
             Some("\"delete\"") => Kind::Delete,
             Some("\"insert\"") if value.is_none() || self.element.is_some() => Kind::Part,
             Some("\"insert\"") | None => Kind::Value,
-            Some(_) => return Err("`op` is insert or delete".into()),
+            Some(_) => return Err("`op` must be insert or delete".into()),
         };
         let name = match &self.measurement {
             Some(name) if kind == Kind::Delete => {
@@ -115,7 +115,7 @@ pub(super) fn decode_row(
     let written = &*first.device.0;
     let timestamp = first.timestamp(written, context)?;
     let precision = first.stated_precision().map(serde_json::from_str::<Precision>).transpose();
-    out.set_precision(precision.map_err(|_| "`precision` is ms, us or ns")?);
+    out.set_precision(precision.map_err(|_| "`precision` must be ms, us or ns")?);
     let bad_device = |cause| format!("device: {cause}");
     if row.iter().all(PointObject::is_plain) {
         let device = if !written.is_empty() && known.0 == written {

@@ -60,8 +60,8 @@ fn the_keys_of_changes_mean_nothing_in_another_payload() {
 #[test]
 fn a_malformed_change_is_refused() {
     for (payload, expected) in [
-        (CHANGES[0].replace("insert", "execute"), "`op` is insert or delete"),
-        (CHANGES[0].replace("ns", "s"), "`precision` is ms, us or ns"),
+        (CHANGES[0].replace("insert", "execute"), "`op` must be insert or delete"),
+        (CHANGES[0].replace("ns", "s"), "`precision` must be ms, us or ns"),
         (CHANGES[0].replace("FLOAT", "REAL"), "its `type` is unknown"),
         (CHANGES[4].replace("delete", "insert"), "a wildcard cannot name"),
         (
@@ -164,7 +164,7 @@ fn a_malformed_message_says_where_and_why() {
         (BATCH.replace("[2,3]", "[2]"), "1 timestamps, but 2 rows of values"),
         (
             format!("[{ROW},{}]", ROW.replace("timestamp", "time")),
-            "element 2: the key for the time is `timestamp`",
+            "element 2: the object has its time under another key",
         ),
         (ROW.replace("1.5", &("[".repeat(100_000) + &"]".repeat(100_000))), "not a list or object"),
     ] {

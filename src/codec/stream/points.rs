@@ -118,7 +118,9 @@ impl RowWriter<'_> {
                     end = device.len();
                 }
                 Some(Datum::List(_) | Datum::Struct(_)) => {
-                    return Err("the KEY is a list or an object".into());
+                    return Err(
+                        "the KEY is a list or an object; have KEY name a single value within it".into()
+                    );
                 }
                 _ => {
                     push_node(&mut device, "null");

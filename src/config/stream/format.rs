@@ -69,7 +69,7 @@ impl StreamTable {
         if matches!(self.format, Line | Sparkplug) && !fields.all().is_empty() {
             return Err(Invalid::new(
                 "format",
-                "has names and types of its own, so the stream declares no fields: ()",
+                "has names and types of its own, so the stream declares no fields; leave out `fields`, or write () in a statement",
             ));
         }
         Ok(())

@@ -40,42 +40,84 @@ pub struct StreamInfo {
 /// A stream's table as it is written, without the keys of its source.
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct StreamTable {
+    /// The fields that the stream keeps, with their types, such as "id STRING, heat FLOAT". Without them, it
+    /// keeps everything as it comes.
     fields: Option<String>,
+    /// The MQTT topic filters or the Kafka topics that the stream reads.
     #[serde(deserialize_with = "setting::list")]
     datasource: Vec<String>,
+    /// The form of the payloads: `json`, which is the default, `value`, `line`, `sparkplug`, `avro`,
+    /// `delimited` or `binary`.
     #[serde(default, deserialize_with = "setting::any_case")]
     format: FormatName,
+    /// Expressions that tell devices apart, such as "topic(2)" or a field's name. Each adds a node to the
+    /// series, between `root.<stream>` and the field's name.
     key: Option<TextOrList>,
+    /// An expression that gives the name of the point made from `value`, such as "topic(-1)". A message that
+    /// lacks it is dead-lettered.
     measurement: Option<String>,
+    /// An expression for the only thing that makes points: one point, or one for each field of an object. By
+    /// default every field makes a point.
     value: Option<String>,
+    /// The field with a list whose elements are each a row, such as "data.readings". A row also has the
+    /// fields around the list.
     unnest: Option<String>,
+    /// The kind of broker: `mqtt`, which is the default, or `kafka`.
     r#type: Option<String>,
+    /// For MQTT, the section of `mqtt_source.yaml` that has the broker. For Kafka, the name of the source or
+    /// sink whose brokers and login the stream takes.
     conf_key: Option<String>,
+    /// Whether a message is dead-lettered if a declared field is missing or does not fit its type. The
+    /// default is false, which leaves out only that value.
     #[serde(default)]
     strict_validation: bool,
+    /// An expression for the row's time, such as a field's name. A message where it is missing or unreadable
+    /// is dead-lettered. By default a row has the time of its arrival, or of its Kafka record.
     timestamp: Option<String>,
+    /// The Java pattern of the rows' times, such as "dd.MM.yyyy HH:mm:ss.SSS". The default is ISO 8601.
     timestamp_format: Option<String>,
+    /// The unit of a time that comes as a number: `s`, `ms`, `us` or `ns`. The default is the stream's
+    /// `precision`, or `ns` in the format `line`.
     #[serde(default, deserialize_with = "setting::some_any_case")]
     timestamp_unit: Option<TimeUnit>,
+    /// The zone of a time without an offset, such as "Europe/Berlin" or "+05:30". The default is UTC.
     timezone: Option<String>,
+    /// Unpacks each payload first: `gzip`, `zlib`, `zstd`, or `flate` for deflate without a header. By
+    /// default payloads are read as they come, unless `mqtt_source.yaml` sets this.
     #[serde(default, deserialize_with = "setting::some_any_case")]
     decompression: Option<Compression>,
+    /// The one ASCII character between the cells of the format `delimited`, or `\t` for a tab. The default is
+    /// a comma.
     delimiter: Option<String>,
+    /// The file under `trigger_root_dir` with the schema of the format `avro`. A container needs none.
     schema_file: Option<String>,
+    /// The URL of a Confluent schema registry for the format `avro`, such as
+    /// `https://user:password@registry:8081`.
     schema_registry: Option<SecretUrl>,
+    /// `confluent` says that each Avro record follows a zero byte and a schema id. With it, such records are
+    /// read by `schema_file` or `fields`, with no registry.
     #[serde(default, deserialize_with = "setting::some_any_case")]
     framing: Option<Framing>,
+    /// Whether a Sparkplug edge node is asked for its births after a gap or an unknown alias. The broker must
+    /// let afterwrite publish to the node's NCMD topic. The default is false.
     #[serde(default)]
     rebirth: bool,
+    /// A script under `trigger_root_dir` whose function `decode(bytes, meta)` turns each payload into rows.
     decoder: Option<String>,
+    /// The CPU time that `decoder` may take for one message. The default is "1s".
     script_timeout: Option<Period>,
+    /// The memory that `decoder` may use, from "1MiB" to "4GiB". The default is "64MiB".
     script_memory: Option<Size>,
     // The remaining keys are eKuiper's.
+    /// As in eKuiper, a JSON object that overrides keys of `mqtt_source.yaml`, such as `qos` and
+    /// `decompression`. It cannot set a server, a login or TLS.
     extra: Option<String>,
+    /// Accepted for eKuiper's sake, and has no effect.
     version: Option<String>,
+    /// Accepted for eKuiper's sake, and has no effect: a stream is kept until it is dropped.
     #[serde(default)]
     temp: bool,
-    /// Accepted and ignored, since all triggers share a stream's subscription anyway.
+    /// Accepted for eKuiper's sake, and has no effect: all triggers share a stream's subscription anyway.
     #[serde(default, rename = "shared")]
     _shared: bool,
 }
@@ -92,7 +134,10 @@ pub(super) fn add(
         return Err(Invalid::new("", "a stream's name has only letters, digits, _ and -"));
     }
     if config.sources.contains_key(name) {
-        return Err(Invalid::new("", format!("there is a source named {name} already")));
+        return Err(Invalid::new(
+            "",
+            format!("there is a source named {name} already; give the stream another name"),
+        ));
     }
     let options = option_names().filter_map(|key| Some((key.to_uppercase(), shown_option(&table, key)?)));
     let mut info =
@@ -139,7 +184,7 @@ impl StreamTable {
         let read = source_type
             .capabilities
             .read_for_stream
-            .ok_or_else(|| Invalid::new("type", "carries no stream"))?;
+            .ok_or_else(|| Invalid::new("type", "names a type of source that cannot carry a stream"))?;
 
         let is_in_the_file = |name: &String| !config.streams.get(name).is_some_and(|info| info.is_from_sql);
         let sources = config.sources.iter().filter(|(name, _)| is_in_the_file(name));
@@ -180,7 +225,10 @@ impl StreamTable {
         if self.rebirth && !source_type.capabilities.can_publish {
             return Err(Invalid::new(
                 "rebirth",
-                format!("a source of type {} cannot publish", source_type.name),
+                format!(
+                    "a source of type {} cannot publish, and so cannot ask for births; leave this option out",
+                    source_type.name
+                ),
             ));
         }
         let mut stream = Stream {

@@ -34,9 +34,10 @@ impl ExpressionReader<'_> {
     fn check(&self, expression: RowExpression) -> (RowExpression, Option<String>) {
         let problem = expression.inputs().iter().find_map(|input| match input {
             RowInput::Field(steps) => self.stream.type_of(steps).err(),
-            RowInput::RecordKey if !self.source_type.capabilities.has_keys => {
-                Some(format!("a message of {} has no key", self.source_type.name))
-            }
+            RowInput::RecordKey if !self.source_type.capabilities.has_keys => Some(format!(
+                "a message of {} has no key; topic(n) gives a level of its topic",
+                self.source_type.name
+            )),
             _ => None,
         });
         (expression, problem)

@@ -62,7 +62,7 @@ fn output_that_comes_back_through_a_topic_or_a_table_is_refused() {
 #[test]
 fn deletes_are_refused_where_they_would_be_lost_and_otherwise_keep_one_queue() {
     let (on, changes) = ("on = ['insert', 'delete']\n", "type = 'stdout'\nformat = 'changes'");
-    assert_refused(&route(HUB, "type = 'stdout'", on), "deletes need a sink with format = \"changes\"");
+    assert_refused(&route(HUB, "type = 'stdout'", on), "cannot take deletes; give a sink");
     assert_refused(&route(HUB, BACK, on), "only as a script's statements");
     assert_refused(&route(HUB, changes, &format!("{on}select = 'value + 1'")), "no other step");
     assert_refused(&route(HUB, changes, "on = ['update']"), "expected insert or delete");

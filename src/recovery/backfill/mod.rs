@@ -88,7 +88,9 @@ impl Backfills {
         let saved = {
             let mut jobs = self.jobs.lock();
             if jobs.iter().any(|(key, job)| key.trigger == trigger && !job.status.state.has_ended()) {
-                bail!("the trigger has a backfill already");
+                bail!(
+                    "the trigger has a backfill already; wait for it, or end it with `afterwrite backfill --cancel`"
+                );
             }
             jobs.retain(|key, _| key.trigger != trigger);
             let checkpoints = self.add_jobs(&mut jobs, keys, extent);

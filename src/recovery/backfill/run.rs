@@ -123,7 +123,7 @@ impl BackfillRun {
         (extent, cursor): (&Extent, Option<String>),
         stop: &CancellationToken,
     ) -> Result<Self, String> {
-        let settings = config.sources.get(source).ok_or("the source is gone")?;
+        let settings = config.sources.get(source).ok_or("the backfill's source is no longer configured")?;
         let clock = clock_at(SystemTime::now());
         let mut nanos = extent.nanos();
         let mut logic = None;

@@ -133,7 +133,10 @@ impl Scheduler {
         // The live points wait behind what a backfill has journalled, so that is kept small.
         let has_room = lag <= 2 * self.backfills.storage.journal.max_bulk_len() as u64;
         if trigger.logic.is_stopped() {
-            let problem = HistoryError::lasting(format!("the trigger `{}` is stopped", key.trigger));
+            let problem = HistoryError::lasting(format!(
+                "the trigger `{}` is stopped; run START TRIGGER to go on",
+                key.trigger
+            ));
             self.update(key, |status| status.problem = Some(problem));
             return false;
         }

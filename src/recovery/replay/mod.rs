@@ -269,7 +269,7 @@ impl Replay {
             let lost = out.progress.bytes - found_bytes;
             let points = out.progress.points;
             bail!(
-                "the replay is incomplete, with {points} points: {lost} bytes left the journal before it came to them"
+                "the replay is incomplete, with {points} points: {lost} bytes left the journal before it came to them; a larger journal.max_size or journal.retention keeps them longer"
             );
         }
         Ok(out.progress)

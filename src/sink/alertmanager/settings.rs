@@ -23,8 +23,11 @@ pub struct Settings {
 /// The keys that an `http` sink lacks. Each instance takes the others as an `http` sink does.
 #[derive(Deserialize, JsonSchema)]
 struct OwnKeys {
+    /// The URL of every instance of the Alertmanager cluster, not of a load balancer. `/api/v2/alerts` is
+    /// added to each.
     #[serde(deserialize_with = "setting::list")]
     endpoints: Vec<String>,
+    /// How often firing alerts are posted again, so that they do not expire. The default is "30s".
     #[serde(default = "Period::seconds::<30>")]
     repeat: Period,
 }

@@ -87,7 +87,7 @@ pub(super) fn encode(json: &str, wanted: &ColumnType<'_>) -> Result<Option<Vec<u
                 out.extend(bytes);
             }
         }
-        _ => return Err("its type is not supported".into()),
+        _ => return Err("afterwrite cannot write a column of this type".into()),
     }
     Ok(Some(out))
 }

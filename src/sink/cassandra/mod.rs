@@ -139,7 +139,9 @@ impl CassandraSink {
     ) -> Result<(PreparedStatement, Vec<Marker>), Failure> {
         let hold = |cause| Failure::Hold { cause };
         let text =
-            self.settings.statement.as_ref().ok_or_else(|| hold("points need a `statement`".into()))?;
+            self.settings.statement.as_ref().ok_or_else(|| {
+                hold("the sink cannot write points without a `statement`; give it one".into())
+            })?;
         let prepared = self.prepare(connection, text).await?;
         let markers = prepared
             .get_variable_col_specs()
@@ -180,12 +182,19 @@ impl CassandraSink {
         connection: &CqlConnection,
         json: &str,
     ) -> Result<(PreparedStatement, Vec<BoundValue>), Failure> {
-        let (Text(text), values): (_, Vec<&RawValue>) = serde_json::from_str(json)
-            .map_err(|cause| Failure::refused("a point cannot be read".into(), &cause.to_string()))?;
+        let (Text(text), values): (_, Vec<&RawValue>) = serde_json::from_str(json).map_err(|cause| {
+            Failure::refused(
+                "a script's statement cannot be read from its message".into(),
+                &cause.to_string(),
+            )
+        })?;
         let prepared = self.prepare(connection, &text).await?;
         let markers = prepared.get_variable_col_specs().len();
         if values.len() != markers {
-            let cause = format!("a statement has {markers} markers, but {} values", values.len());
+            let cause = format!(
+                "a statement has {markers} markers, but {} values; give execute one value for each ?",
+                values.len()
+            );
             return Err(Failure::refused(cause, ""));
         }
         bind(prepared, |number, _| Ok(values.get(number).map(|value| Value::Json(value.get().into()))))

@@ -47,11 +47,16 @@ impl From<ConsistencyLevel> for Consistency {
 pub struct Settings {
     #[serde(skip)]
     pub nodes: Nodes,
-    /// The statement to run for each point. Without one, the sink takes only the statements of scripts.
+    /// An INSERT, UPDATE or DELETE that is run for each point, with markers such as :series, :timestamp and
+    /// :value. Without one, the sink takes only the statements of scripts.
     pub statement: Option<String>,
+    /// The consistency level of writes: `local_quorum`, which is the default, `one`, `local_one`, `quorum`,
+    /// `each_quorum` or `all`.
     #[serde(default, deserialize_with = "setting::any_case")]
     pub(super) consistency: ConsistencyLevel,
+    /// The datacenter to send to. Set it if the cluster has several.
     pub(super) datacenter: Option<String>,
+    /// The longest that one statement may take. The default is "30s".
     #[serde(default = "Period::seconds::<30>")]
     pub(super) timeout: Period,
 }

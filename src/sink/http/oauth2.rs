@@ -39,13 +39,22 @@ const ERROR_CODES: [&str; 6] = [
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OAuth2Settings {
+    /// The URL of the issuer's token endpoint.
     token_url: SecretUrl,
+    /// The client's id at the issuer.
     client_id: String,
+    /// The client's secret. `client_secret_file` reads it from a file, and again when that changes.
     pub client_secret: Secret,
+    /// The scope to ask for. By default none is sent.
     scope: Option<String>,
+    /// The audience to ask for. By default none is sent.
     audience: Option<String>,
+    /// How the id and the secret are sent: `basic`, which is the default, puts them into a header, and `post`
+    /// into the form.
     #[serde(default, deserialize_with = "setting::any_case")]
     client_auth: ClientAuth,
+    /// PEM files for TLS to the issuer. The default is the sink's `tls`, and `{}` trusts the system's
+    /// authorities.
     tls: Option<TlsSettings>,
 }
 

@@ -20,18 +20,30 @@ const MIN_URL_SECRET_LEN: usize = 12;
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// The URL to post to, with http:// or https://. Redirects are not followed. For a sink of type `http`,
+    /// its path and query can hold placeholders such as {{.device}}.
     pub(super) endpoint: SecretUrl,
+    /// A table of further headers for each request.
     #[serde(default)]
     pub(super) headers: BTreeMap<String, Secret>,
+    /// The user name for basic authentication.
     username: Option<String>,
+    /// The password that goes with `username`.
     password: Option<Secret>,
+    /// A token for bearer authentication, in place of `username` and `password`.
     bearer_token: Option<Secret>,
+    /// PEM files for TLS: `ca_file` in place of the system's authorities, and the client's `cert_file` and
+    /// `key_file`.
     #[serde(default)]
     pub(super) tls: TlsSettings,
+    /// The longest that a whole request may take. The default is "30s".
     #[serde(default = "Period::seconds::<30>")]
     pub(super) timeout: Period,
+    /// The longest that making a connection may take. The default is "5s".
     #[serde(default = "Period::seconds::<5>")]
     pub(super) connect_timeout: Period,
+    /// The most requests that this sink has in flight. The default is an equal part of the pool that all HTTP
+    /// sinks share.
     pub(super) pool_size: Option<Count<10_000>>,
 }
 
@@ -187,7 +199,7 @@ impl Settings {
             let name =
                 HeaderName::try_from(name).map_err(|_| Invalid::new(&key, "is not a valid header name"))?;
             if [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].contains(&name) {
-                return Err(Invalid::new(&key, "follows from each message and cannot be set"));
+                return Err(Invalid::new(&key, "is set by afterwrite for each message; remove this header"));
             }
             headers
                 .try_insert(name, header_value(&key, value)?)

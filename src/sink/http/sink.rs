@@ -157,7 +157,9 @@ impl HttpSink {
                 Failure::refused(cause(), "")
             }
             StatusCode::UNSUPPORTED_MEDIA_TYPE if self.settings.compression.encoding().is_some() => {
-                Failure::Hold { cause: format!("{}; it may not take this `compression`", cause()) }
+                Failure::Hold {
+                    cause: format!("{}; it may not take this `compression`, so try \"none\"", cause()),
+                }
             }
             _ => self.client.failure(reply, &self.masked(reply, logins)),
         }

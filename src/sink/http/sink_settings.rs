@@ -20,10 +20,17 @@ use crate::sink::{MessageFormat, Rate, Sink, SinkConfig, SinkContext};
 /// The keys that only an `http` sink has, and not the other sinks that speak HTTP.
 #[derive(Deserialize, JsonSchema)]
 struct RequestKeys {
+    /// Compresses each request's body: `gzip` or `zstd`. The default is `none`.
     #[serde(default, deserialize_with = "setting::any_case")]
     compression: Compression,
+    /// The most requests of all the sink's queues together, such as "10/s", "120/m" or "100/5m". They are
+    /// spread evenly. By default there is no limit.
     rate_limit: Option<Rate>,
+    /// Logs in with a token from OAuth 2's client credentials grant. It needs `token_url`, `client_id` and
+    /// `client_secret`.
     oauth2: Option<OAuth2Settings>,
+    /// Signs each request as Standard Webhooks does. The secret is `whsec_` and at least 16 bytes in base64.
+    /// To rotate it, give the new and the old one with a space between them.
     signing_secret: Option<Secret>,
 }
 
@@ -94,7 +101,10 @@ impl RequestKeys {
                 }
                 _ => continue,
             };
-            return Err(Invalid::new(&format!("headers.{name}"), format!("is set by `{owner}`")));
+            return Err(Invalid::new(
+                &format!("headers.{name}"),
+                format!("is set by `{owner}`; remove this header"),
+            ));
         }
         Ok(())
     }

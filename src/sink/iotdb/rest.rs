@@ -138,7 +138,10 @@ impl IotdbSink {
     async fn post(&self, route: &str, body: Json) -> Result<(), CodedFailure> {
         let reply = self.call(route, &body).await.map_err(|failure| CodedFailure(None, failure))?;
         let Some(ReplyStatus { code, message }) = status(&reply) else {
-            let cause = format!("{} does not answer as IoTDB's REST service does", self.0.endpoint());
+            let cause = format!(
+                "{} does not answer as IoTDB's REST service does; check that `endpoint` has the port of that service",
+                self.0.endpoint()
+            );
             return Err(CodedFailure(None, Failure::Hold { cause }));
         };
         let detail = message.unwrap_or_default();
@@ -173,7 +176,7 @@ impl IotdbSink {
             {
                 Err(Failure::Hold {
                     cause: format!(
-                        "{cause}; IoTDB cannot read the login, as with a password that has a colon"
+                        "{cause}; IoTDB cannot read the login, as with a password that has a colon; change the password, or use `address`"
                     ),
                 })
             }

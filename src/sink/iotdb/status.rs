@@ -40,7 +40,7 @@ fn failure_of_status(status: &Status, server: &dyn Display) -> Failure {
         500..=523 | 550..=554 | 607 | 609 | 614..=616 | 620 | 700 | 701 => Failure::refused(cause, message),
         600 => Failure::retry(format!("{server} is read-only")),
         306 | 601..=603 | 606 | 611 | code::NOT_LOGGED_IN | 900..1000 => Failure::retry(cause),
-        _ => Failure::Hold { cause: format!("{cause}; its log says more") },
+        _ => Failure::Hold { cause: format!("{cause}; IoTDB's own log says more") },
     }
 }
 
@@ -60,11 +60,15 @@ pub fn failure_of_the_server(message: &str, endpoint: &dyn Display) -> Option<Fa
             named.and_then(|rest| rest.split_whitespace().next()).unwrap_or("one that it does not name");
         Some(Failure::Hold {
             cause: format!(
-                "{endpoint} wants a privilege of the login: {named}. A new series needs WRITE_SCHEMA, and a new database more"
+                "{endpoint} wants a privilege of the login: {named}. Grant it in IoTDB; a new series needs WRITE_SCHEMA, and a new database SYSTEM, or MANAGE_DATABASE in older releases"
             ),
         })
     } else if says(&["DataNode is not enough"]) {
-        Some(Failure::Hold { cause: format!("{endpoint} has fewer DataNodes than its replication factor") })
+        Some(Failure::Hold {
+            cause: format!(
+                "{endpoint} has fewer DataNodes than its replication factor; start more DataNodes"
+            ),
+        })
     } else if says(&[
         "There are no available ",
         "Partition allocation result",

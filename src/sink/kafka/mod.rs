@@ -218,7 +218,7 @@ impl KafkaSink {
         if let Some(code @ (Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord)) =
             code
         {
-            return Failure::refused(format!("{topic}: {code}"), "");
+            return Failure::refused(format!("Kafka refuses a record for the topic {topic}: {code}"), "");
         }
         self.has_failed.store(true, Relaxed);
         match code {
@@ -229,7 +229,11 @@ impl KafkaSink {
                 code @ (Code::TopicAuthorizationFailed
                 | Code::ClusterAuthorizationFailed
                 | Code::InvalidTopic),
-            ) => Failure::Hold { cause: format!("{topic}: {code}") },
+            ) => Failure::Hold {
+                cause: format!(
+                    "{topic}: {code}; check the sink's `topic`, and that its login may write to it"
+                ),
+            },
             _ if self.reporter.is_login_refused() => Failure::Hold { cause: self.reporter.explain(error) },
             _ => Failure::retry(self.reporter.explain(error)),
         }

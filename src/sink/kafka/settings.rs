@@ -28,13 +28,19 @@ pub struct Settings {
     pub cluster: Cluster,
     #[serde(skip)]
     pub shape: Shape,
+    /// The Kafka topic to publish to.
     pub topic: String,
-    /// How many nodes after `root` a record's key has. Without it, the key is the whole device.
+    /// Keys each record by this many nodes after `root`, so that a group's devices share a partition. By
+    /// default the key is the whole device.
     pub(super) key_depth: Option<Count<100>>,
+    /// How records are compressed: `lz4`, which is the default, `none`, `gzip`, `snappy` or `zstd`.
     #[serde(default, deserialize_with = "setting::any_case")]
     compression: Compression,
+    /// How long to wait for the broker's acknowledgement. The default is "30s".
     #[serde(default = "Period::seconds::<30>")]
     pub(super) timeout: Period,
+    /// The largest record to send; set it to the topic's limit. A point that Kafka finds too large is
+    /// dead-lettered. The default is "1MB".
     #[serde(default = "Size::bytes::<1_000_000>")]
     pub(super) max_message_size: Size,
 }

@@ -187,9 +187,9 @@ impl MqttSink {
             Reason::NOT_AUTHORIZED => Failure::Hold {
                 cause: format!("{cause}; allow this login to publish to {} in the broker's ACL", topic.0),
             },
-            Reason::SESSION_TAKEN_OVER => {
-                Failure::retry(format!("{cause}; give each a `client_id` of its own"))
-            }
+            Reason::SESSION_TAKEN_OVER => Failure::retry(format!(
+                "{cause}; another client has the same id, so give each a `client_id` of its own"
+            )),
             Reason::PACKET_TOO_LARGE | Reason::PAYLOAD_INVALID => Failure::refused(cause, ""),
             Reason::TOPIC_INVALID if topic.has_placeholders() => Failure::refused(cause, ""),
             Reason::UNSPECIFIED | Reason::IMPLEMENTATION_SPECIFIC => Failure::refused(cause, "").unsure(),

@@ -50,7 +50,7 @@ impl Pools {
         if key.client_id.is_some()
             && self.pools.iter().any(|(pool, size)| *size > 0 && is_rival(&pool.manager().key))
         {
-            let problem = "another sink has it too, with other settings for the connection, so each would shut the other out";
+            let problem = "another sink has it too, with other settings for the connection, so each would shut the other out; give each sink its own";
             return Err(Invalid::new("client_id", problem));
         }
         if let Some((pool, wanted)) = self.pools.iter_mut().find(|(pool, _)| pool.manager().key == key) {

@@ -25,7 +25,11 @@ const ITEMS: &str = "items";
 
 #[derive(Deserialize, JsonSchema)]
 struct ShapeKeys {
+    /// The JSON of one point or alert, with placeholders within its strings, such as '{"v": "{{.value}}"}'.
+    /// Without an `envelope`, each one is a message of its own. The default is the fixed template.
     body: Option<String>,
+    /// The JSON of a batch, in which "{{.items}}" becomes the array of bodies, such as '{"records":
+    /// "{{.items}}"}'.
     envelope: Option<String>,
 }
 
@@ -113,7 +117,7 @@ fn check_names(template: &JsonTemplate, key: &str, format: MessageFormat) -> Res
             } else if is_known_name(name, MessageFormat::Changes) {
                 "; format = \"changes\" has it".into()
             } else {
-                suggest(name, item::POINT_NAMES.into_iter().chain(["node1"]))
+                suggest(name, item::POINT_NAMES.into_iter().chain(["node1, node2…"]))
             };
             return Err(format!("a point has no {{{{.{name}}}}}{advice}"));
         }

@@ -87,14 +87,15 @@ impl Buffering {
         }
         let (grace, correct_for) = (nanos(settings.grace), nanos(settings.correct_for));
         if length + grace + correct_for > step * MAX_KEPT_WINDOWS {
-            let problem =
-                format!("its `time`, `grace` and `correct_for` span more than {MAX_KEPT_WINDOWS} steps");
+            let problem = format!(
+                "its `time`, `grace` and `correct_for` span more than {MAX_KEPT_WINDOWS} steps; shorten them, or lengthen `step`"
+            );
             return Err(Invalid::new("", problem));
         }
         let expire_after = definition.state.expire_after;
         if grace + correct_for >= nanos(Some(expire_after)) {
             let problem = format!(
-                "with `grace` it must be shorter than state.expire_after, {}",
+                "together with `grace` it must be shorter than state.expire_after, {}; shorten them, or raise that",
                 String::from(expire_after)
             );
             return Err(Invalid::new("correct_for", problem));

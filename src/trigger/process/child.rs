@@ -133,8 +133,9 @@ impl ScriptProcess {
     ) -> Result<StepReport, ChildEnded> {
         let mut running = match self.running.take() {
             Some(running) => running,
-            None => RunningChild::start()
-                .map_err(|cause| ChildEnded::Unexplained(format!("it cannot be started: {cause}")))?,
+            None => RunningChild::start().map_err(|cause| {
+                ChildEnded::Unexplained(format!("the process cannot be started: {cause}"))
+            })?,
         };
         let graph = context.feedback.graph();
         let is_known = running.graph.as_ref().is_some_and(|known| Arc::ptr_eq(known, &graph));
@@ -225,7 +226,7 @@ impl RunningChild {
         // Killing fails only if the child has ended already.
         let _ = self.child.kill();
         match self.child.wait() {
-            Ok(status) => format!("it has ended with {status}"),
+            Ok(status) => format!("the process has ended with {status}"),
             Err(cause) => cause.to_string(),
         }
     }

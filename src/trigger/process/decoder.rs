@@ -93,7 +93,10 @@ impl RunningScript for RemoteDecoder {
                 return Err(PrepareError::Unavailable("the stream was stopped while its script ran".into()));
             }
         }
-        Err(format!("{}: it has crashed its process, probably for lack of memory", self.script.file.name)
-            .into())
+        Err(format!(
+            "{}: the script has crashed its process, probably for lack of memory",
+            self.script.file.name
+        )
+        .into())
     }
 }

@@ -235,7 +235,7 @@ impl RemoteChain {
         self.child.announces_calls = false;
         loop {
             if self.child.context.abort.is_cancelled() && self.failure.is_none() {
-                self.failure = Some("it was cut short".into());
+                self.failure = Some("the script's run was cut short".into());
             }
             if let Some(failure) = &self.failure {
                 return Err(failure.clone());
@@ -247,7 +247,7 @@ impl RemoteChain {
                     return self.take_report(report);
                 }
                 Ok(Err(problem)) => {
-                    self.fail(format!("it cannot be rebuilt after its process has ended: {problem}"));
+                    self.fail(format!("the script cannot be rebuilt after its process has ended: {problem}"));
                 }
                 Err(_) if self.child.context.abort.is_cancelled() => {}
                 Err(ChildEnded::ByACall) => {}
@@ -255,7 +255,7 @@ impl RemoteChain {
                     unexplained_ends += 1;
                     self.child.announces_calls = true;
                     if unexplained_ends == MAX_UNEXPLAINED_ENDS {
-                        self.fail(format!("its process does not keep running: {cause}"));
+                        self.fail(format!("the script's process does not keep running: {cause}"));
                     } else if self.end_logs.allows() {
                         warn!(trigger = self.triggers, cause, "a script's process is started again");
                     }

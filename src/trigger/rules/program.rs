@@ -109,8 +109,7 @@ impl Program {
         let alert_rule = alert_rule.transpose().map_err(|invalid| invalid.under("alert"))?;
         let judges_anew = alert_rule.is_some() && compiler.needs.latest_uses > latest_uses;
         if judges_anew && windowing.is_none() && compiler.needs.row_uses > row_uses {
-            let problem =
-                "is judged anew when `latest` changes, and has no row then; write `latest.` for `row.`";
+            let problem = "is judged anew when `latest` changes, and has no row then; write `latest.` in place of `row.`";
             return Err(Invalid::new("alert", problem));
         }
         let group_by = compile_group_by(definition, &mut compiler)?;
@@ -266,8 +265,7 @@ fn compile_select(
     let texts = match select {
         Select::Named(texts) => texts,
         Select::One(text) if sql::split_expressions(text).is_ok_and(|texts| texts.len() > 1) => {
-            let problem =
-                "is one expression; give each of several results a name, as in select.max = \"max(value)\"";
+            let problem = "must be one expression; give each of several results a name, as in select.max = \"max(value)\"";
             return Err(Invalid::new("select", problem));
         }
         Select::One(text) => {
@@ -275,10 +273,10 @@ fn compile_select(
         }
     };
     if !(1..=MAX_EXPRESSIONS).contains(&texts.len()) {
-        return Err(Invalid::new("select", format!("names from 1 to {MAX_EXPRESSIONS} results")));
+        return Err(Invalid::new("select", format!("must name from 1 to {MAX_EXPRESSIONS} results")));
     }
     if definition.alert.is_some() {
-        return Err(Invalid::new("select", "is one expression beside an `alert`, which has one value"));
+        return Err(Invalid::new("select", "must be one expression beside an `alert`, which has one value"));
     }
     let compile = |(name, text): (&String, &String)| {
         let key = format!("select.{name}");

@@ -199,7 +199,7 @@ impl StateEntry for SeriesState {
         } else if BufferedWindows::has_part(name) {
             self.buffered.get_or_insert_default().restore(name, bytes)
         } else {
-            return Err(format!("this release does not know its part {name}"));
+            return Err(format!("this release does not know its part {name}; run the release that saved it"));
         };
         restored.map_err(|cause| cause.to_string())
     }

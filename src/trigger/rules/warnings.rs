@@ -51,18 +51,18 @@ impl Program {
             let as_path = String::from_iter(of_series.map(|name| format!(".{{{{.{name}}}}}")));
             if self.lost_wildcard(&format!("root.alert{as_path}.labels"), definition).is_some() {
                 warnings.push(
-                    "its labels do not tell series apart, so in Alertmanager one series resolves another's alert".into(),
+                    "its labels do not tell series apart, so in Alertmanager one series resolves another's alert; put {{.series}} into one of `alert.labels`".into(),
                 );
             }
         }
         if self.watches_devices() && alert_rule.alert_text.placeholders().any(|name| name == "measurement") {
-            warnings.push("{{.measurement}} in its alert will be empty, as a silent device has none".into());
+            warnings.push("{{.measurement}} in its alert will be empty, as a silent device has none; set alert.per = \"series\" to watch each series".into());
         }
         if let AlertCause::Condition { when, .. } = &alert_rule.cause {
             for (key, condition) in [("where", &self.filter), ("having", &self.having)] {
                 if condition.as_ref() == Some(when) {
                     warnings.push(format!(
-                        "`{key}` leaves out all that would resolve its alert; `when` alone is enough"
+                        "`{key}` leaves out all that would resolve its alert; `when` alone is enough, so remove `{key}`"
                     ));
                 }
             }

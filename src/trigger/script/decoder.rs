@@ -34,7 +34,7 @@ impl Decoder {
         };
         let sandbox = Sandbox::new(file, &environment)?;
         if sandbox.enter(|api| api.hooks.get::<_, Function<'_>>("decode").is_ok()) != Some(true) {
-            return Err(format!("{}: it needs a function decode(bytes, meta)", file.name));
+            return Err(format!("{}: the script needs a function decode(bytes, meta)", file.name));
         }
         Ok(Self { sandbox, arrival })
     }
@@ -52,14 +52,15 @@ impl Decoder {
                 rows_as_json(&sandbox::call_for_result(&api.hooks.get("decode")?, (bytes, meta))?)
             })
         });
-        rows.unwrap_or_else(|| Err("the engine has failed".into()))
+        rows.unwrap_or_else(|| Err("the JavaScript engine has failed".into()))
     }
 }
 
 /// Converts what `decode` has returned. A forgotten `return` must not pass for a message without rows.
 fn rows_as_json(returned: &Js<'_>) -> rquickjs::Result<Vec<u8>> {
     if !returned.is_object() {
-        let problem = "decode must return a row, which is an object, or an array of rows; [] is none";
+        let problem =
+            "decode must return a row, which is an object, or an array of rows; return [] for no row";
         return Err(Exception::throw_type(returned.ctx(), problem));
     }
     json::rows_from_js(returned)

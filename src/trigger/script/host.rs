@@ -154,7 +154,7 @@ impl Host {
     /// Refuses a series that would come back to this trigger.
     fn check_channel(&self, channel: &Channel, device: &str, measurement: &str) -> HostResult {
         let added = self.feedback.add_series(&self.trigger, channel, device, measurement);
-        added.map_err(|around| format!("{device}.{measurement} would come back to this trigger ({around})"))
+        added.map_err(|around| format!("{device}.{measurement} would come back to this trigger ({around}); emit it under a path that the trigger does not take"))
     }
 
     /// Refuses a series that would come back to this trigger by way of later triggers.
@@ -205,7 +205,8 @@ impl Host {
         };
         if !has_taker {
             return Err(
-                "emit needs a sink that takes points; raise sends alerts, and execute statements".into()
+                "emit needs a sink that takes points; use raise for alerts, and execute for statements"
+                    .into(),
             );
         }
         Ok(())
@@ -350,7 +351,9 @@ impl Host {
             _ => return Err("no point can be added while the script loads".into()),
         };
         if self.table.size() as u64 > self.max_table_size {
-            return Err("its windows hold more than state.max_size".into());
+            return Err(
+                "the script's windows hold more than state.max_size; raise that, or shorten them".into()
+            );
         }
         let arrival = self.arrival;
         let windowing = *windowing;

@@ -184,7 +184,7 @@ impl Sandbox {
             self.enter(|api| self.guarded(api.prelude.ctx(), || work(&api.prelude)))
         });
         runtime.set_memory_limit(self.file.max_memory as usize);
-        outcome.unwrap_or_else(|| Err("the engine has failed".into()))
+        outcome.unwrap_or_else(|| Err("the JavaScript engine has failed".into()))
     }
 
     /// Puts one saved key back into `state`.
@@ -215,7 +215,7 @@ impl Sandbox {
         self.budget.calls.begin(self.budget.allowed.get()).map_err(|fatal| match fatal {
             Fatal::Overran => format!("{}: {}, within a built-in", self.file.name, self.timeout_text()),
             Fatal::Crashed => {
-                format!("{}: it has crashed its process, probably for lack of memory", self.file.name)
+                format!("{}: the script has crashed its process, probably for lack of memory", self.file.name)
             }
         })?;
         self.budget.restart();
@@ -226,7 +226,10 @@ impl Sandbox {
     }
 
     fn timeout_text(&self) -> String {
-        format!("it ran for more than script_timeout, {}", humantime::format_duration(self.file.timeout))
+        format!(
+            "it ran for more than script_timeout, {}; make the script faster, or raise that limit",
+            humantime::format_duration(self.file.timeout)
+        )
     }
 
     /// Makes the message for a failed call, with the script's name and, if known, its line.
@@ -248,7 +251,10 @@ impl Sandbox {
         let cause = if ran_out {
             self.timeout_text()
         } else if thrown.is_null() || message.is_empty() || message.contains("out of memory") {
-            format!("it needs more than script_memory, {}", bytesize::ByteSize(self.file.max_memory))
+            format!(
+                "it needs more than script_memory, {}; have the script keep less, or raise that limit",
+                bytesize::ByteSize(self.file.max_memory)
+            )
         } else {
             format!("{:.1000}", self.secrets.mask(&message))
         };

@@ -53,7 +53,7 @@ impl Timers {
             return Err(format!("a timer's name has at most {MAX_NAME_LEN} bytes"));
         }
         if self.size as u64 > self.max_size && !self.by_name.contains_key(name) {
-            return Err("its timers take more than state.max_size".into());
+            return Err("the script's timers take more than state.max_size; raise that, or clear some".into());
         }
         Ok(())
     }

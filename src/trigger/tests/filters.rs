@@ -61,8 +61,8 @@ fn a_mistake_in_the_logic_names_its_line_and_key() {
         ("window = { size = 5, align = true }", "triggers.t.window.align: is for windows by `time`"),
         ("window = { size = 5 }\nselect = 'percentile(value, 95)'", "a rank from 0 to 1"),
         ("into = 'root.{{.devise}}.s'", "unknown placeholder `devise`; did you mean `device`?"),
-        ("into = 'root.s'", "triggers.t.into: names a series"),
-        ("into = 'plant.d.s'", "triggers.t.into: starts with `root`"),
+        ("into = 'root.s'", "triggers.t.into: must name a series"),
+        ("into = 'plant.d.s'", "triggers.t.into: must start with `root`"),
         ("alert = {}", "triggers.t.alert: needs either `when` or `silent_for`"),
         (
             "alert = { when = 'true', labels.v = '{{.value}}' }",

@@ -99,7 +99,7 @@ fn judging_anew_has_the_earlier_points_and_is_not_hurried_by_a_fast_clock() {
     rig.write("root.sg.p.flow", &[(now - 1, 1.0), (now, 0.0)]).write("root.site.d.t", &[(now, 31.0)]);
     assert_eq!(rig.write("root.site.d.t", &[(now + 300_000, 32.0)]).alerts_by("series"), json!([]));
     assert_eq!(rig.wait("2m").alerts_by("series"), json!([["root.sg.p.flow", true]]));
-    assert_refused(&trigger("alert.when = 'row.a AND latest.b'"), "", "write `latest.` for `row.`");
+    assert_refused(&trigger("alert.when = 'row.a AND latest.b'"), "", "write `latest.` in place of `row.`");
 }
 
 #[test]

@@ -29,7 +29,7 @@ struct AvroError(String);
 
 impl From<Short> for AvroError {
     fn from(_: Short) -> Self {
-        "it ends too early".into()
+        "the data ends too early".into()
     }
 }
 
@@ -44,7 +44,7 @@ pub(super) fn rows(payload: &[u8], schema: Option<&Schema>, take: TakeRow<'_>) -
     let rows = match (payload.strip_prefix(CONTAINER_MAGIC), schema) {
         (Some(rest), _) => container(&mut Reader::new(rest), take),
         (None, Some(schema)) => AvroDecoder::new(schema).records(payload, 1, take),
-        (None, None) => Err("it is no container, and the stream has neither fields nor a SCHEMA_FILE".into()),
+        (None, None) => Err("the message is no container, and the stream has neither fields nor a SCHEMA_FILE; give it one of those, or a SCHEMA_REGISTRY".into()),
     };
     rows.map_err(|AvroError(problem)| format!("not Avro as expected: {problem}"))
 }
@@ -98,7 +98,9 @@ fn unpacked<'a>(block: &'a [u8], codec: &[u8], room: usize) -> Result<Cow<'a, [u
     let too_large = || {
         let whole = MAX_UNPACKED_LEN >> 20;
         let block = MAX_UNPACKED_BLOCK_LEN >> 20;
-        AvroError(format!("it unpacks to more than {whole} MiB, or a block to more than {block}"))
+        AvroError(format!(
+            "the container unpacks to more than {whole} MiB, or a block to more than {block} MiB"
+        ))
     };
     let out = match codec {
         b"null" => return Ok(block.into()),
@@ -115,7 +117,7 @@ fn unpacked<'a>(block: &'a [u8], codec: &[u8], room: usize) -> Result<Cow<'a, [u
             }
             out
         }
-        _ => return Err("its codec is none of null, deflate, snappy and zstandard".into()),
+        _ => return Err("the container's codec is none of null, deflate, snappy and zstandard".into()),
     };
     Ok(out.into())
 }
@@ -141,7 +143,7 @@ impl<'s> AvroDecoder<'s> {
         }
         match input.rest().len() {
             0 => Ok(()),
-            left => Err(format!("{left} bytes are left over, so it has another schema").into()),
+            left => Err(format!("{left} bytes are left over, so the record has another schema").into()),
         }
     }
 
@@ -149,7 +151,7 @@ impl<'s> AvroDecoder<'s> {
     fn name(&mut self, name: &'s str) -> Result<Cow<'s, str>, AvroError> {
         self.names_len += name.len();
         if self.names_len > MAX_UNPACKED_LEN {
-            return Err("its names are too long".into());
+            return Err("the names of the record's fields are too long".into());
         }
         Ok(name.into())
     }

@@ -96,7 +96,7 @@ impl<'a> MetricReader<'a> {
                 }
                 Converted::Mismatch if self.declared.is_none() && metric.datatype == 0 => {
                     return Err(MetricError::NeedsBirth(format!(
-                        "{name:.100} has not the type of its birth"
+                        "{name:.100} has another type than its birth gave it"
                     )));
                 }
                 Converted::Mismatch | Converted::Unsupported => {
@@ -123,9 +123,9 @@ impl<'a> MetricReader<'a> {
             Some(declared) if metric.datatype == 0 || metric.datatype == declared.datatype => {
                 Ok((declared.name.clone(), declared.datatype))
             }
-            Some(_) => {
-                Err(MetricError::NeedsBirth(format!("the alias {alias} has not the type of its birth")))
-            }
+            Some(_) => Err(MetricError::NeedsBirth(format!(
+                "the alias {alias} has another type than its birth gave it"
+            ))),
             None => {
                 Err(MetricError::NeedsBirth(format!("the alias {alias} is unknown: no birth has named it")))
             }

@@ -296,7 +296,9 @@ impl Reading<'_> {
             };
             if was_read && self.is_before_birth(sent_at) {
                 self.needs_birth = true;
-                return Err("it is out of sequence, and older than the birth that would explain it".into());
+                return Err(
+                    "the message is out of sequence, and older than the birth that would explain it".into()
+                );
             }
             if was_read {
                 return Ok(());

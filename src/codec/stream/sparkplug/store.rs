@@ -148,7 +148,7 @@ impl NodeStore {
         if len > MAX_STORED_LEN {
             let limit = MAX_STORED_LEN >> 20;
             return Err(format!(
-                "the stream's births take {limit} MiB, which is the most; split it by group"
+                "the stream's births take {limit} MiB, which is the most; make a stream for each Sparkplug group"
             ));
         }
         self.stored_len = len;

@@ -180,7 +180,7 @@ fn what_is_stored_follows_what_changed_and_restores_the_session() {
 fn an_alias_that_is_in_doubt_is_not_guessed_at() {
     let mut rig = born();
     let as_float = Metric { value: Some(MetricValue::Float(1.0)), ..aliased(1, 0) };
-    assert!(rig.send("NDATA", 2, vec![as_float]).unwrap_err().contains("has not the type of its birth"));
+    assert!(rig.send("NDATA", 2, vec![as_float]).unwrap_err().contains("another type than its birth"));
     assert!(rig.send("NDATA", 3, vec![aliased(2, 0)]).is_err(), "that alias is the device's");
     rig.send("DBIRTH/d", 4, vec![declared("x", 0, 0), declared("y", 0, 0)]).unwrap();
     assert!(rig.send("DDATA/d", 5, vec![aliased(0, 1)]).is_err());

@@ -45,7 +45,11 @@ impl NativeSink {
         let narrowed_to = match trigger_path {
             _ if pattern.is_prefix() => None,
             Some(trigger_path) => Some(trigger_path).filter(|trigger_path| !trigger_path.covers(&pattern)),
-            None => return Err(WriteError::refused("a delete has wildcards, and its trigger is gone")),
+            None => {
+                return Err(WriteError::refused(
+                    "a delete has wildcards, and its trigger is gone, so the series to delete are not known",
+                ));
+            }
         };
         let Some((from, to)) = convert_range((range.from, range.to), point.precision, precision) else {
             return Ok(());

@@ -36,14 +36,25 @@ const MAX_RECORD_ROWS: usize = 8;
 #[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// IoTDB's native port, as "host" or "host:port"; the default port is 6667. Give this, or `endpoint` for
+    /// REST.
     address: NativeAddress,
+    /// The IoTDB user to write as. It needs WRITE_DATA and WRITE_SCHEMA, and further privileges for tables
+    /// and new databases.
     username: String,
+    /// The password that goes with `username`.
     password: Secret,
+    /// A table with `ca_file`, `cert_file` and `key_file`. With `address`, set it where IoTDB has
+    /// `enable_thrift_ssl`; there it can also be true, which trusts the system's authorities, and the default
+    /// is false.
     #[serde(default, deserialize_with = "tls_switch")]
     #[schemars(extend("type" = ["object", "boolean"]))]
     tls: Option<TlsSettings>,
+    /// The longest that one request may take. The default is "30s".
     #[serde(default = "Period::seconds::<30>")]
     timeout: Period,
+    /// With `address`, the number of sessions for each data model; the default is 8. With `endpoint`, the
+    /// most requests in flight.
     #[serde(default = "Count::<10_000>::of::<8>")]
     pool_size: Count<10_000>,
 }
@@ -227,7 +238,7 @@ fn convert_time(timestamp: i64, from: Precision, to: Precision) -> Result<i64, W
     } else {
         Err(WriteError::Own(Failure::Hold {
             cause: format!(
-                "IoTDB counts time in {to}, and a point has {from}; `precision = \"{to}\"` rounds it down"
+                "IoTDB counts time in {to}, and a point has {from}; set the sink's `precision = \"{to}\"` to round its timestamp down"
             ),
         }))
     }
