@@ -15,6 +15,8 @@ use crate::trace::{Step, StepKind, Subject, Tracer};
 
 /// The size in bytes at which a frame counts as full.
 const FRAME_LEN: usize = 256 << 10;
+/// A frame of messages that seems older than this, or not yet begun, has seen the clock jump.
+const MAX_FRAME_AGE: Duration = Duration::from_secs(1);
 /// The least `linger` at which a source gathers points for one sync.
 const MIN_GATHERING_LINGER: Duration = Duration::from_millis(100);
 /// A `linger` beyond this does not let a source gather for longer.
@@ -55,7 +57,7 @@ pub struct SourceWriter {
     pub watchers: Watchers,
     /// The unit and the partition of `batches`.
     origin: (Precision, PartitionId),
-    /// The sync acknowledgement of the last frame that ended early because the origin changed. Frames are
+    /// The sync acknowledgement of the last frame that ended early. Frames are
     /// synced in order, so it covers those before.
     earlier: Option<SyncAck>,
     /// The bytes of the frames that ended early since the last call of [`Self::submit`].
@@ -143,12 +145,27 @@ impl SourceWriter {
     /// Sets the unit and the partition of the points that are taken from now on. A frame has only one origin,
     /// so a change ends the current frame.
     pub fn set_origin(&mut self, precision: Precision, partition_id: PartitionId) {
-        if self.origin != (precision, partition_id) && !self.batches.is_empty() {
+        if self.origin != (precision, partition_id) {
+            self.end_frame_early();
+        }
+        self.origin = (precision, partition_id);
+    }
+
+    /// Ends the current frame if our clock has jumped since it began. Triggers compare a point's time with its frame's,
+    /// so a row that is stamped after the jump would seem late, or from the future.
+    pub fn follow_clock(&mut self) {
+        if !self.received.elapsed().is_ok_and(|age| age <= MAX_FRAME_AGE) {
+            self.end_frame_early();
+        }
+    }
+
+    /// Appends the current frame, if it has points, and leaves its acknowledgement for [`Self::submit`].
+    fn end_frame_early(&mut self) {
+        if self.has_points() {
             let len = self.earlier_len + self.batches.as_bytes().len();
             self.earlier = self.submit();
             self.earlier_len = len;
         }
-        self.origin = (precision, partition_id);
     }
 
     /// Takes all batches of a decoded message. `precision` is the unit of timestamps that do not state their
@@ -160,6 +177,7 @@ impl SourceWriter {
         partition_id: PartitionId,
         metrics: &SourceMetrics,
     ) {
+        self.follow_clock();
         for (batch, precision) in message.each(precision) {
             self.set_origin(precision, partition_id);
             self.take(&batch, metrics);
@@ -375,5 +393,35 @@ mod tests {
             SourceWriter::new("in", journal, demand, WatermarkTracker::default(), Watchers::default());
         writer.take(&row("root.d", &["s"], 1).iter().next().unwrap(), &metrics.source("in"));
         assert!(writer.has_points());
+    }
+
+    #[test]
+    fn a_jump_of_the_clock_either_way_ends_a_frame_of_messages() {
+        let dir = tempfile::tempdir().unwrap();
+        let metrics = Metrics::default();
+        let journal = Journal::open(dir.path(), 1 << 20, 0, metrics.journal(), |_| {}).unwrap();
+        let paths = vec![(Pattern::everything(), Kinds::VALUES)];
+        let (_, demand) = watch::channel(Demand { paths, ..Demand::default() });
+        let mut writer = SourceWriter::new(
+            "in",
+            journal.clone(),
+            demand,
+            WatermarkTracker::default(),
+            Watchers::default(),
+        );
+        let hour = Duration::from_secs(3600);
+        for began in [SystemTime::now() + hour, SystemTime::now() - hour] {
+            writer.take(&row("root.d", &["s"], 1).iter().next().unwrap(), &metrics.source("in"));
+            writer.received = began;
+            writer.take_decoded(
+                &mut Decoded::default(),
+                Precision::default(),
+                PartitionId::default(),
+                &metrics.source("in"),
+            );
+            assert!(!writer.has_points());
+        }
+        writer.submit().unwrap().blocking_recv().unwrap();
+        assert_eq!(journal.reader().frames(0..journal.head()).count(), 2);
     }
 }

@@ -258,7 +258,10 @@ impl Decoder {
         self.settings.pass(message, prepared, None, &mut part, &mut |part| {
             len += part.batches().as_bytes().len();
             if len > MAX_POINTS_LEN {
-                return Err(format!("a message's points may take at most {} MiB; send smaller messages", MAX_POINTS_LEN >> 20));
+                return Err(format!(
+                    "a message's points may take at most {} MiB; send smaller messages",
+                    MAX_POINTS_LEN >> 20
+                ));
             }
             Ok(())
         })?;

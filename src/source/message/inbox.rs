@@ -333,6 +333,7 @@ impl<Ack> Inbox<Ack> {
         while let Some(mut part) = parts.recv().await {
             self.note_last(|last| last.add_points(&mut part));
             for (batch, precision) in part.each(self.precision) {
+                self.writer.follow_clock();
                 self.writer.set_origin(precision, partition_id);
                 self.writer.take(&batch, &self.metrics.source);
                 if !self.writer.is_full() {

@@ -121,7 +121,11 @@ impl Registry {
         let (status, body) =
             self.request(path).await.map_err(|cause| self.unavailable(&root_cause(&*cause)))?;
         let name = path.join("/");
-        let Some(body) = body else { return Err(Malformed(format!("the schema registry's reply for {name:.200} is larger than 1 MiB"))) };
+        let Some(body) = body else {
+            return Err(Malformed(format!(
+                "the schema registry's reply for {name:.200} is larger than 1 MiB"
+            )));
+        };
         if status == StatusCode::UNPROCESSABLE_ENTITY
             || serde_json::from_slice(&body)
                 .is_ok_and(|reply: ErrorReply| NOT_FOUND.contains(&reply.error_code))
