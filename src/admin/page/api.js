@@ -1,5 +1,8 @@
 // Calls the API. The login is kept in memory only.
 
+/** How long afterwrite has to begin an answer. */
+const TIMEOUT_MS = 10_000;
+
 let authorization = "";
 
 /** An error answer of the API, with its HTTP status. */
@@ -14,6 +17,13 @@ export class Refusal extends Error {
   }
 }
 
+/** The error for a request that got no answer, or whose answer broke off. A browser's own words for that help nobody. */
+export class NoAnswer extends Error {
+  constructor() {
+    super("afterwrite does not answer. It may have stopped, or the network may be down.");
+  }
+}
+
 /**
  * Sets the login that later requests carry.
  * @param {string} user Empty for a token.
@@ -21,7 +31,9 @@ export class Refusal extends Error {
  */
 export function logIn(user, secret) {
   const bytes = new TextEncoder().encode(`${user}:${secret}`);
-  authorization = user ? `Basic ${btoa(String.fromCharCode(...bytes))}` : `Bearer ${secret.trim()}`;
+  // A header can hold only ASCII, so any other token is sent escaped, and refused like any wrong one.
+  const token = secret.trim().replace(/[^ -~]/g, "?");
+  authorization = user ? `Basic ${btoa(String.fromCharCode(...bytes))}` : `Bearer ${token}`;
 }
 
 /**
@@ -38,27 +50,40 @@ async function request(route, body, signal) {
     // Without this, the browser would show a login box of its own, which takes no token.
     credentials: "omit",
     signal,
-  });
+  }).catch(noAnswer);
   if (response.ok) return response;
-  const problem = await response.json().catch(() => ({ error: response.statusText }));
-  throw new Refusal(response.status, problem.error);
+  // An answer that is not JSON comes from a proxy, which cannot reach afterwrite.
+  throw new Refusal(response.status, (await response.json().catch(noAnswer)).error);
+}
+
+/** @returns {never} */
+function noAnswer() {
+  throw new NoAnswer();
 }
 
 /**
- * Sends a request, and returns the JSON of its answer.
- * @type {(route: string, body?: object, signal?: AbortSignal) => Promise<any>}
+ * Sends a request, and returns the JSON of its answer. Only a POST may take its time.
+ * @param {string} route
+ * @param {object} [body]
+ * @returns {Promise<any>}
  */
-export const call = async (route, body, signal) => (await request(route, body, signal)).json();
+export async function call(route, body) {
+  const patience = new AbortController();
+  if (!body) setTimeout(() => patience.abort(), TIMEOUT_MS);
+  return (await request(route, body, patience.signal)).json().catch(noAnswer);
+}
 
 /**
- * Gives a query's lines as they come, many at a time.
- * @param {string} sql
+ * Gives the lines of a query or a trace as they come, many at a time.
+ * @param {string} route
+ * @param {object} body
  * @param {AbortSignal} signal
  */
-export async function* lines(sql, signal) {
-  const response = await request("sql", { sql }, signal);
+export async function* lines(route, body, signal) {
+  const response = await request(route, body, signal);
   const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = "", chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+  const read = () => reader.read().catch(noAnswer);
+  for (let unread = "", chunk = await read(); !chunk.done; chunk = await read()) {
     const whole = (unread + chunk.value).split("\n");
     unread = whole.pop() ?? "";
     yield whole.filter((line) => line.trim());

@@ -6,10 +6,12 @@ use hyper::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONT
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// The page's files, each with its URL path, its content type and its text.
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/page/api.js", SCRIPT, include_str!("api.js")),
+    ("/page/attention.js", SCRIPT, include_str!("attention.js")),
+    ("/page/plot.js", SCRIPT, include_str!("plot.js")),
     ("/page/flow.js", SCRIPT, include_str!("flow.js")),
     ("/page/letters.js", SCRIPT, include_str!("letters.js")),
     ("/page/live.js", SCRIPT, include_str!("live.js")),

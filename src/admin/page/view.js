@@ -1,9 +1,5 @@
 // The pieces that the page is made of. All text goes in as text, never as markup.
 
-/** The number of values in a plot. */
-const HISTORY_LEN = 60;
-const SVG = "http://www.w3.org/2000/svg";
-
 /** @type {(selector: string) => HTMLElement} */
 export const find = (selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
 
@@ -23,30 +19,104 @@ export function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;
 }
 
-/** @type {(tag: "th" | "td", cells: (Node | string)[]) => HTMLElement} */
-export const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+/** @typedef {{ node: HTMLElement }} View */
 
 /**
- * Returns an error's message.
- * @type {(error: unknown) => string}
+ * Keeps one view for each item of a list. A view that stays is never moved, so it keeps the focus and stays open.
+ * @template Item
+ * @template {View & { show: (item: Item) => void }} ItemView
  */
-export const words = (error) => error instanceof Error ? error.message : String(error);
+export class List {
+  /** @type {Map<string, ItemView>} */
+  #views = new Map();
+
+  /**
+   * @param {HTMLElement} parent
+   * @param {(item: Item) => string} keyOf
+   * @param {(item: Item) => ItemView} make
+   */
+  constructor(parent, keyOf, make) {
+    this.parent = parent;
+    this.keyOf = keyOf;
+    this.make = make;
+  }
+
+  /** @param {Item[]} items */
+  show(items) {
+    const former = this.#views;
+    this.#views = new Map();
+    for (const item of items) {
+      const key = this.keyOf(item);
+      const view = this.#views.get(key) ?? former.get(key) ?? this.make(item);
+      former.delete(key);
+      this.#views.set(key, view);
+      view.show(item);
+    }
+    for (const { node } of former.values()) {
+      // The keyboard goes on from the list, and not from the top of the page.
+      if (node.contains(document.activeElement)) /** @type {HTMLElement} */ (node.closest("[tabindex]"))?.focus();
+      node.remove();
+    }
+    [...this.#views.values()].forEach(({ node }, place) => {
+      if (this.parent.children[place] !== node) this.parent.insertBefore(node, this.parent.children[place] ?? null);
+    });
+  }
+}
+
+/**
+ * Makes a table's row. Each cell carries its column's heading, which a narrow screen shows beside it.
+ * @type {(table: HTMLElement, cells: (Node | string)[]) => HTMLElement}
+ */
+export function row(table, cells) {
+  const headings = table.querySelectorAll("th");
+  return element("tr", "", ...cells.map((content, column) => {
+    const cell = element("td", "", content);
+    cell.dataset.heading = headings[column].textContent ?? "";
+    return cell;
+  }));
+}
+
+/**
+ * Makes a list of a table's rows, whose cells are only text.
+ * @template Item
+ * @param {HTMLElement} table
+ * @param {(item: Item) => string} keyOf
+ * @param {(item: Item) => string[]} cellsOf
+ */
+export function textRows(table, keyOf, cellsOf) {
+  return new List(/** @type {HTMLElement} */ (table.querySelector("tbody")), keyOf, (first) => {
+    const node = row(table, cellsOf(first));
+    /** @param {Item} item */
+    const show = (item) => cellsOf(item).forEach((text, column) => setText(node.children[column], text));
+    return { node, show };
+  });
+}
+
+/**
+ * Returns an error's message as a sentence.
+ * @param {unknown} error
+ */
+export function words(error) {
+  const text = error instanceof Error ? error.message : String(error);
+  return text.replace(/^(?!afterwrite|root)[a-z]/, (first) => first.toUpperCase()).replace(/\.?$/, ".");
+}
 
 let toastTimer = 0;
 
 /**
- * Makes a button run `act`, and shows the resulting message or error in a toast.
+ * Makes a button run `act`, and shows the resulting message or error in a toast. An empty message is not shown.
  * @type {(button: HTMLElement, act: () => Promise<string>) => HTMLElement}
  */
 export function onClick(button, act) {
   button.addEventListener("click", async () => {
-    button.toggleAttribute("disabled", true);
+    // A button that is really disabled would lose the focus.
+    if (button.ariaDisabled === "true") return;
+    button.ariaDisabled = "true";
     const toast = find("#toast");
     toast.textContent = await act().catch(words);
-    button.toggleAttribute("disabled", false);
-    toast.hidden = false;
+    button.ariaDisabled = "false";
     clearTimeout(toastTimer);
-    toastTimer = setTimeout(() => { toast.hidden = true; }, 8000);
+    toastTimer = setTimeout(() => { toast.textContent = ""; }, 8000);
   });
   return button;
 }
@@ -68,50 +138,22 @@ export function bytes(size) {
   return `${Number((size / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-/** A number with a plot of its recent values. */
-export class Figure {
-  /** @type {number[]} */
-  #values = [];
-  /** @type {{ total: number, time: number } | undefined} */
-  #last;
-  #number = element("b", "", "–");
-  #shapes = ["polygon", "polyline"].map((tag) => document.createElementNS(SVG, tag));
+/**
+ * Spells a time in the browser's zone, in the one form that the page has.
+ * @param {string | number} time As RFC 3339, or in milliseconds.
+ */
+export function localTime(time, hasMilliseconds = false) {
+  const date = new Date(time);
+  const shifted = new Date(date.getTime() - 60_000 * date.getTimezoneOffset());
+  if (Number.isNaN(shifted.getTime())) return String(time);
+  return shifted.toISOString().slice(0, hasMilliseconds ? -1 : -5).replace("T", " ");
+}
 
-  /**
-   * @param {string} label
-   * @param {(value: number) => string} format
-   * @param {number} leastTop The plot reaches at least this high, so that noise looks small.
-   */
-  constructor(label, format, leastTop, classes = "") {
-    const plot = document.createElementNS(SVG, "svg");
-    plot.setAttribute("viewBox", `0 0 ${HISTORY_LEN - 1} 1`);
-    plot.setAttribute("preserveAspectRatio", "none");
-    plot.setAttribute("aria-hidden", "true");
-    plot.append(...this.#shapes);
-    this.label = element("span", "", label);
-    this.node = element("div", `figure ${classes}`, this.#number, this.label, plot);
-    this.format = format;
-    this.leastTop = leastTop;
-  }
-
-  /** @param {number} value */
-  add(value) {
-    this.#values = [...this.#values, value].slice(-HISTORY_LEN);
-    const [top, start] = [1.1 * Math.max(this.leastTop, ...this.#values), HISTORY_LEN - this.#values.length];
-    const line = this.#values.map((one, number) => `${start + number},${1 - one / top}`).join(" ");
-    this.#shapes[0].setAttribute("points", `${start},1 ${line} ${HISTORY_LEN - 1},1`);
-    this.#shapes[1].setAttribute("points", line);
-    setText(this.#number, this.format(value));
-  }
-
-  /**
-   * Shows how fast a counter rises. When the counter has started anew, one value is skipped.
-   * @param {number} total
-   * @param {number} time In seconds.
-   */
-  addRate(total, time) {
-    const last = this.#last;
-    this.#last = { total, time };
-    if (last && total >= last.total && time > last.time) this.add((total - last.total) / (time - last.time));
-  }
+/**
+ * Spells a time, and says how long ago it was.
+ * @param {string | number} time
+ */
+export function timeAndAge(time) {
+  const seconds = Math.max(1, Math.round((Date.now() - new Date(time).getTime()) / 1000));
+  return `${localTime(time)}, ${duration(seconds)} ago`;
 }
