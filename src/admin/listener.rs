@@ -17,12 +17,12 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
-use tokio_native_tls::TlsAcceptor;
 use tracing::info;
 
 use super::{LINES_TYPE, Readiness};
 use crate::config::Config;
 use crate::control::Control;
+use crate::net::TlsAcceptor;
 
 const MAX_CONNECTIONS: usize = 256;
 /// The time limit for the TLS handshake, and for each request's headers. The same limit ends an idle
@@ -84,7 +84,7 @@ impl Server {
                 return Err(cause);
             }
         }
-        self.tls.send_replace(tls.map(TlsAcceptor::from));
+        self.tls.send_replace(tls);
         Ok(())
     }
 

@@ -37,12 +37,14 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
         warnings.push("data_dir is not set, so only `run --once` can use this file".into());
     }
     let mut sources = Vec::new();
+    let mut unchecked = Vec::new();
     for (name, settings) in &config.sources {
         // A file may be checked on another machine than the one that it is for.
         if (!arguments.connect || chosen.is_some())
             && let Some(reason) = settings.why_not_here()
         {
             warnings.push(format!("source {name}: {reason}"));
+            unchecked.push(name.as_str());
             continue;
         }
         let source = settings.prepare_as(name).map_err(|invalid| config.places.locate(&invalid))?;
@@ -58,7 +60,16 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
         config.triggers.len(),
         sinks.len()
     );
-    writeln!(io::stdout(), "{} is valid ({counts})", arguments.file.config.display())?;
+    let file = arguments.file.config.display();
+    if unchecked.is_empty() {
+        writeln!(io::stdout(), "{file} is valid ({counts})")?;
+    } else {
+        let names = unchecked.join(", ");
+        writeln!(
+            io::stdout(),
+            "{file} cannot run on this machine, which lacks the files of the source {names}. The rest is valid ({counts})"
+        )?;
+    }
     if !arguments.connect {
         return Ok(());
     }

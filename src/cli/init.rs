@@ -48,7 +48,10 @@ pub fn init(arguments: Arguments) -> anyhow::Result<()> {
         BTreeMap::from(["IOTDB_PASSWORD", "MIRROR_PASSWORD"].map(|name| (name.into(), "unset".into())));
     let config = Config::parse(output, &text, &passwords).map_err(|error| blame_option(error.to_string()))?;
     for (name, source) in &config.sources {
-        let source = source.prepare_as(name).map_err(|invalid| BadUsage(invalid.problem))?;
+        let source = source.prepare_as(name).map_err(|invalid| {
+            // The advice to set `dirs` is for a file, and `init` has no such option.
+            BadUsage(invalid.problem.split(", or set `dirs`").next().unwrap_or_default().into())
+        })?;
         for advice in source.advice() {
             writeln!(io::stderr(), "warning: {advice}")?;
         }
@@ -65,7 +68,9 @@ pub fn init(arguments: Arguments) -> anyhow::Result<()> {
     let name = output.display();
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .with_context(|| format!("cannot write {name}"))?;
-    Ok(writeln!(io::stdout(), "{name} is written. Start with: afterwrite run --config {name}")?)
+    let option =
+        if output.as_os_str() == DEFAULT_CONFIG { String::new() } else { format!(" --config {name}") };
+    Ok(writeln!(io::stdout(), "{name} is written. Start with: afterwrite run{option}")?)
 }
 
 impl Arguments {

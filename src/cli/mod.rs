@@ -1,6 +1,7 @@
 //! The commands. Results go to stdout and logs to stderr.
 
 mod check;
+mod demo;
 mod init;
 mod logging;
 mod reload;
@@ -32,6 +33,8 @@ const DEFAULT_CONFIG: &str = "afterwrite.toml";
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Run a simulated plant, with no server: live points, a window, an alert and the status page
+    Demo(demo::Arguments),
     /// Write a first configuration for an IoTDB
     Init(init::Arguments),
     /// Forward points as the configuration says, until SIGTERM or Ctrl-C
@@ -77,8 +80,12 @@ struct ConfigFile {
 }
 
 impl ConfigFile {
-    fn load(&self) -> Result<Config, ConfigError> {
-        Config::load(&self.config, &FileRecorder::default())
+    fn load(&self) -> anyhow::Result<Config> {
+        if self.config.as_os_str() == DEFAULT_CONFIG && !self.config.exists() {
+            let advice = "name the file with --config, or write one with `afterwrite init`";
+            return Err(BadUsage(format!("there is no {DEFAULT_CONFIG} in this folder; {advice}")).into());
+        }
+        Ok(Config::load(&self.config, &FileRecorder::default())?)
     }
 }
 
@@ -92,6 +99,7 @@ pub fn main() -> ExitCode {
     exit_on_panic();
     allow_many_open_files();
     let result = match Command::parse() {
+        Command::Demo(arguments) => on_one_thread(demo::demo(arguments)),
         Command::Init(arguments) => init::init(arguments),
         Command::Run(arguments) => on_one_thread(run::run(arguments)),
         Command::Check(arguments) => on_one_thread(check::check(arguments)),

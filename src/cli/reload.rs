@@ -39,7 +39,16 @@ impl Reloader {
                 let known = self.control.files.lock().clone();
                 let seen = known.as_they_are_now();
                 // A change counts once two polls agree, so that a file is not read while it is being written.
-                let has_changed = seen != known && seen == last_seen;
+                let mut has_changed = seen != known && seen == last_seen;
+                // Kubernetes swaps a ConfigMap's files also when they have not changed. After a failed reload, a
+                // touched file asks for another try.
+                if has_changed
+                    && seen.has_same_content(&known)
+                    && self.control.metrics.reloads().is_current.get()
+                {
+                    self.control.files.lock().replace(&known, seen.clone());
+                    has_changed = false;
+                }
                 if self.control.take_reload_request() || is_asked || has_changed {
                     self.reload(seen.clone());
                 }

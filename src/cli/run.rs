@@ -42,6 +42,11 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
 }
 
+/// Runs a configuration until a signal stops it.
+pub async fn run_file(config: PathBuf) -> anyhow::Result<()> {
+    run(Arguments { file: ConfigFile { config }, once: false }).await
+}
+
 async fn open(config: Config, data_dir: PathBuf, metrics: Metrics, until: Until) -> anyhow::Result<Control> {
     spawn_blocking(move || Control::open(config, &data_dir, metrics, until)).await?
 }

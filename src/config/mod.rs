@@ -39,6 +39,7 @@ pub use trigger::{QueueSettings, Trigger};
 pub use users::{Privilege, TOKEN_HASH_PREFIX, User, token_hash};
 
 use crate::net::ServerTls;
+use crate::net::TlsAcceptor;
 use crate::setting::table::{Table, named_tables, typed};
 use crate::setting::{FilePath, FileRecorder, Invalid, Secret};
 use crate::sink::SinkSettings;
@@ -214,7 +215,7 @@ impl Config {
     }
 
     /// Builds the TLS acceptor of the admin server, if `admin.tls` is set.
-    pub fn admin_acceptor(&self) -> Result<Option<native_tls::TlsAcceptor>, ConfigError> {
+    pub fn admin_acceptor(&self) -> Result<Option<TlsAcceptor>, ConfigError> {
         let acceptor = self.general.admin.tls.as_ref().map(ServerTls::acceptor).transpose();
         acceptor.map_err(|invalid| self.places.locate(&invalid.under("admin")))
     }

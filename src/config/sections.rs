@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::trigger::{BATCH_BYTES, BatchSize, QueueNumber, QueueSize};
 use crate::matching::Pattern;
-use crate::net::{ServerTls, kafka};
+use crate::net::{ServerTls, check_instance_id};
 use crate::setting::{self, Count, FilePath, Invalid, Period, Size};
 use crate::sink::PoolSizes;
 
@@ -81,7 +81,7 @@ impl General {
             return Err(Invalid::new("journal.max_size", "must be at least 64KiB"));
         }
         if let Some(id) = &self.instance_id {
-            kafka::check_instance_id(id)?;
+            check_instance_id(id)?;
         }
         if self.forward.max_batch_size.is_some_and(|max| max.0 < self.forward.batch_size.0) {
             return Err(Invalid::new(

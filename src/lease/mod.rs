@@ -74,7 +74,8 @@ impl Lease {
     pub fn take_saved(&self, stage: &str) -> Option<StateRows> {
         let mut saved = self.saved.lock();
         if !saved.taken.insert(stage.into()) {
-            self.session.end(format!("the trigger {stage} has lost its state of partition {}", self.partition));
+            self.session
+                .end(format!("the trigger {stage} has lost its state of partition {}", self.partition));
             return None;
         }
         Some(saved.by_stage.remove(stage).unwrap_or_default())

@@ -89,7 +89,8 @@ impl Nodes {
     /// Opens a session within [`CONNECT_TIMEOUT`]. The error names the nodes.
     pub async fn connect(&self, reach: ContactPolicy<'_>) -> anyhow::Result<Session> {
         let connecting = tokio::time::timeout(CONNECT_TIMEOUT, self.session(reach));
-        let session = connecting.await.unwrap_or_else(|_| Err(anyhow!("no answer in time; check `nodes` and `tls`")));
+        let session =
+            connecting.await.unwrap_or_else(|_| Err(anyhow!("no answer in time; check `nodes` and `tls`")));
         session.map_err(|cause| anyhow!("{}: {cause}", Address::list(&self.nodes)))
     }
 

@@ -87,10 +87,6 @@ pub struct Cluster {
     properties: BTreeMap<String, Secret>,
 }
 
-pub fn check_instance_id(id: &str) -> Result<(), Invalid> {
-    check_topic("", id).map_err(|_| Invalid::new("instance_id", "must have from 1 to 249 letters, digits, . _ and -"))
-}
-
 /// Joins nested keys with dots, since TOML reads `linger.ms` without quotes as a table.
 fn flattened(table: Table) -> Table {
     let mut flat = Table::new();
@@ -201,7 +197,10 @@ impl Cluster {
         }
         for (name, value) in &self.properties {
             if FIXED_PROPERTIES.contains(&name.trim_start_matches("topic.")) {
-                return Err(Invalid::new(&format!("properties.{name}"), "is set by afterwrite itself; leave it out"));
+                return Err(Invalid::new(
+                    &format!("properties.{name}"),
+                    "is set by afterwrite itself; leave it out",
+                ));
             }
             config.set(name, value.expose());
         }
@@ -260,8 +259,7 @@ pub fn invalid(error: KafkaError) -> Invalid {
 
 /// Checks that Kafka allows a topic's name. The error is reported under `key`.
 pub fn check_topic(key: &str, topic: &str) -> Result<(), Invalid> {
-    let is_legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
-    if !(1..=249).contains(&topic.len()) || !topic.chars().all(is_legal) || matches!(topic, "." | "..") {
+    if !super::is_kafka_name(topic) {
         return Err(Invalid::new(
             key,
             format!("{topic:?} is not a topic: a name has from 1 to 249 letters, digits, . _ and -"),

@@ -1,8 +1,10 @@
 //! Addresses, TLS and the clients for IoTDB, MQTT, Kafka and Cassandra, which both sources and sinks use.
 
 mod address;
+#[cfg(feature = "cassandra")]
 pub mod cql;
 pub mod iotdb;
+#[cfg(feature = "kafka")]
 pub mod kafka;
 mod mqtt;
 mod mqtt5;
@@ -25,8 +27,11 @@ pub use mqtt::{
 pub use mqtt_connection::{Connection, Received};
 pub use mqtt5::{BrokerTerms, Reason};
 pub use secret_url::SecretUrl;
-pub use subscription::{Database, Subscription};
-pub use tls::{InlineTls, ServerTls, TlsSettings, TlsVersion, switch as tls_switch};
+pub use subscription::{Database, Subscription, check_instance_id, is_kafka_name};
+pub use tls::{
+    InlineTls, ServerTls, TlsAcceptor, TlsConnector, TlsSettings, TlsVersion, accepting_any_certificate,
+    switch as tls_switch,
+};
 
 /// The longest message that counts as small. A longer one is read only once there is room for it, and is
 /// decoded on a thread of its own.

@@ -94,7 +94,9 @@ impl MqttError {
 fn advice_for(refusal: Reason) -> &'static str {
     match refusal {
         // Mosquitto answers so to 3.1.1 if the keep-alive is above its max_keepalive.
-        Reason::CLIENT_ID_INVALID => "set another client id with `client_id`, or a `keep_alive` within its maximum",
+        Reason::CLIENT_ID_INVALID => {
+            "set another client id with `client_id`, or a `keep_alive` within its maximum"
+        }
         Reason::UNSUPPORTED_VERSION => "set `protocol_version` to one that it speaks",
         _ => "check username and password",
     }
@@ -213,7 +215,7 @@ impl fmt::Display for Broker {
 pub struct Dialer {
     pub broker: Broker,
     pub version: MqttVersion,
-    tls: Option<native_tls::TlsConnector>,
+    tls: Option<super::TlsConnector>,
     /// Whether the broker has ever answered in MQTT 5. Its silence then means trouble, and not an older version.
     has_spoken_v5: AtomicBool,
 }
@@ -269,7 +271,7 @@ impl Dialer {
         let socket = TcpStream::connect((host, self.broker.port)).await?;
         socket.set_nodelay(true)?;
         let socket = super::tcp::PausableStream::Watched(socket);
-        let Some(tls) = self.tls.clone().map(tokio_native_tls::TlsConnector::from) else {
+        let Some(tls) = &self.tls else {
             return Ok(Box::new(socket));
         };
         Ok(Box::new(tls.connect(host, socket).await.map_err(|cause| MqttError::Broken(cause.to_string()))?))

@@ -7,7 +7,6 @@ use bytes::{Buf, BufMut, BytesMut};
 use rumqttc::{Connect, Packet};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio_native_tls::TlsStream;
 
 use super::mqtt5::{self, Translated};
 use super::tcp::PausableStream;
@@ -33,7 +32,8 @@ impl Socket for PausableStream {
     }
 }
 
-impl Socket for TlsStream<PausableStream> {
+#[cfg(feature = "tls")]
+impl Socket for tokio_native_tls::TlsStream<PausableStream> {
     fn tcp(&mut self) -> &mut PausableStream {
         self.get_mut().get_mut().get_mut()
     }
@@ -81,7 +81,9 @@ impl Connection {
             return Ok(());
         }
         let Packet::ConnAck(reply) = Packet::read(&mut frame, MAX_PACKET_LEN)? else {
-            return Err(MqttError::Broken("the server's first packet is no CONNACK; check that the URL names an MQTT broker".into()));
+            return Err(MqttError::Broken(
+                "the server's first packet is no CONNACK; check that the URL names an MQTT broker".into(),
+            ));
         };
         self.terms.session_present = reply.session_present;
         Reason::of_return_code(reply.code).map_or(Ok(()), |reason| Err(MqttError::Refused(reason)))

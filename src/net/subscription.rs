@@ -1,6 +1,7 @@
 //! Says where a source listens and a sink writes, so that a loop from one to the other can be found.
 
 use super::address::is_same_host;
+use crate::setting::Invalid;
 
 /// A kind of database whose log a source reads, and which a sink can write to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,5 +28,19 @@ impl Subscription<'_> {
         let mut own = self.servers.iter().filter_map(|own| own.rsplit_once(':'));
         self.protocol == protocol
             && own.any(|(own_host, own_port)| own_port == port && is_same_host(own_host, host))
+    }
+}
+
+/// Whether Kafka allows this as the name of a topic, or of a group's static member.
+pub fn is_kafka_name(name: &str) -> bool {
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+    (1..=249).contains(&name.len()) && name.chars().all(is_legal) && !matches!(name, "." | "..")
+}
+
+pub fn check_instance_id(id: &str) -> Result<(), Invalid> {
+    if is_kafka_name(id) {
+        Ok(())
+    } else {
+        Err(Invalid::new("instance_id", "has up to 249 letters, digits, . _ and -"))
     }
 }

@@ -67,7 +67,9 @@ impl Retention {
     pub fn close(self) -> anyhow::Result<()> {
         self.stop.cancel();
         self.notifier.notify();
-        self.thread.join().map_err(|_| anyhow!("the thread that saves progress and trims the journal has failed"))?;
+        self.thread
+            .join()
+            .map_err(|_| anyhow!("the thread that saves progress and trims the journal has failed"))?;
         self.trimmer.lock().checkpointer.save()
     }
 }

@@ -103,7 +103,10 @@ impl Trimmer {
             Ok(Round::Done) => CHECKPOINT_INTERVAL,
             Err(cause) => {
                 if self.failures.allows() {
-                    error!(cause = format!("{cause:#}"), "cannot save progress or trim the journal; check the disk of data_dir");
+                    error!(
+                        cause = format!("{cause:#}"),
+                        "cannot save progress or trim the journal; check the disk of data_dir"
+                    );
                 }
                 CHECKPOINT_INTERVAL
             }
@@ -235,7 +238,9 @@ impl Trimmer {
             }
             ReclaimAction::Drop { held_for_sinks, .. } => {
                 if self.full.allows() {
-                    warn!("the journal is full, so the sources wait for the slowest sink; mend the sink that afterwrite_lag_bytes shows, or raise journal.max_size");
+                    warn!(
+                        "the journal is full, so the sources wait for the slowest sink; mend the sink that afterwrite_lag_bytes shows, or raise journal.max_size"
+                    );
                 }
                 let waits_for_sinks = held_for_sinks > self.settings.max_size.0 / 8;
                 self.set_size_waiver(!waits_for_sinks);

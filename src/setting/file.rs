@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use config::{Value, ValueKind};
+use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -18,6 +20,9 @@ use super::table::{SECRETS, Table};
 const PEM_KEYS: [&str; 3] = ["ca_file", "cert_file", "key_file"];
 /// The longest script or schema, in bytes.
 const MAX_LEN_WITHIN: u64 = 4 << 20;
+
+/// The longest file whose content is compared with what it was.
+const MAX_DIGESTED_LEN: u64 = 16 << 20;
 
 thread_local! {
     /// The folder of the configuration file that is being read. It is kept here because serde passes no
@@ -107,9 +112,12 @@ impl Deref for FilePath {
 /// if there is no such file.
 type Stamp = Option<(u64, u64, u64, i64, i64)>;
 
-/// A set of files, each with its stamp from just before it was read. Missing files are included.
+/// A hash of a file's content.
+type Digest = u64;
+
+/// A set of files, each with its stamp and its digest from just before it was read. Missing files are included.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct ReadFiles(BTreeMap<PathBuf, Stamp>);
+pub struct ReadFiles(BTreeMap<PathBuf, (Stamp, Digest)>);
 
 /// Collects the files that a configuration reads, also if it turns out invalid. Clones share one list.
 #[derive(Debug, Clone, Default)]
@@ -118,7 +126,7 @@ pub struct FileRecorder(Arc<Mutex<ReadFiles>>);
 impl FileRecorder {
     /// Notes a file that is about to be read.
     pub fn note(&self, path: &Path) {
-        self.0.lock().0.entry(path.into()).or_insert_with(|| stamp(path));
+        self.0.lock().0.entry(path.into()).or_insert_with(|| version_of(path, None));
     }
 
     /// Notes the files of secrets and certificates that a table names at any depth, which reading the table will read.
@@ -169,8 +177,27 @@ impl ReadFiles {
 
     /// Returns the same files with fresh stamps.
     pub fn as_they_are_now(&self) -> Self {
-        Self(self.0.keys().map(|path| (path.clone(), stamp(path))).collect())
+        Self(self.0.iter().map(|(path, known)| (path.clone(), version_of(path, Some(*known)))).collect())
     }
+
+    /// Whether both have the same files with the same bytes, whatever their stamps.
+    pub fn has_same_content(&self, other: &Self) -> bool {
+        let digests =
+            |files: &Self| Vec::from_iter(files.0.iter().map(|(path, (_, digest))| (path.clone(), *digest)));
+        digests(self) == digests(other)
+    }
+}
+
+/// Returns a file's stamp and digest. The file is read only if its stamp is not the `known` one.
+fn version_of(path: &Path, known: Option<(Stamp, Digest)>) -> (Stamp, Digest) {
+    let stamp = stamp(path);
+    known.filter(|(known, _)| *known == stamp).unwrap_or_else(|| {
+        let is_small = stamp.is_some_and(|(_, _, len, ..)| len <= MAX_DIGESTED_LEN);
+        let content = is_small.then(|| std::fs::read(path).ok()).flatten();
+        // A file that is not read differs whenever its stamp does.
+        let hasher = FixedState::default();
+        (stamp, content.map_or_else(|| hasher.hash_one(stamp), |bytes| hasher.hash_one(bytes)))
+    })
 }
 
 fn stamp(path: &Path) -> Stamp {

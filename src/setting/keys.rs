@@ -55,14 +55,15 @@ impl Keys {
     pub fn of<T: JsonSchema>() -> Self {
         let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
         let generator = settings.with_transform(RecursiveTransform(fit_to_toml)).into_generator();
-        let schema = generator.into_root_schema_for::<T>();
+        let mut schema = generator.into_root_schema_for::<T>().to_value();
+        keep_descriptions_of_keys(&mut schema, false);
         Self {
             schemas: schema.get("properties").and_then(Json::as_object).cloned().unwrap_or_default(),
             required: schema.get("required").and_then(Json::as_array).cloned().unwrap_or_default(),
         }
     }
 
-    /// Adds the keys of another type that reads the same table.
+    /// Adds the keys of another type that reads the same table. A key that both have gets the other's schema.
     pub fn and(mut self, others: Self) -> Self {
         self.schemas.extend(others.schemas);
         self.required.extend(others.required);
@@ -86,7 +87,9 @@ impl Keys {
         for secret in SECRETS {
             if self.schemas.contains_key(secret) {
                 self.required.retain(|key| key != secret);
-                self = self.with(&format!("{secret}_file"), json!({ "type": ["string", "object"] }));
+                let description = format!("A file that holds the value of `{secret}`, in place of that key.");
+                let schema = json!({ "type": ["string", "object"], "description": description });
+                self = self.with(&format!("{secret}_file"), schema);
             }
         }
         json!({
@@ -98,12 +101,39 @@ impl Keys {
     }
 }
 
+/// Joins the lines of each key's description, and removes all other descriptions. Those are the comments of types,
+/// which are written for the code's readers.
+fn keep_descriptions_of_keys(schema: &mut Json, is_a_key: bool) {
+    match schema {
+        Json::Object(members) => {
+            if let Some(Json::String(text)) = members.remove("description").filter(|_| is_a_key) {
+                members.insert("description".into(), text.replace('\n', " ").into());
+            }
+            for (name, member) in members {
+                match member.as_object_mut().filter(|_| name == "properties") {
+                    Some(keys) => {
+                        for key in keys.values_mut() {
+                            keep_descriptions_of_keys(key, true);
+                        }
+                    }
+                    None => keep_descriptions_of_keys(member, false),
+                }
+            }
+        }
+        Json::Array(items) => {
+            for item in items {
+                keep_descriptions_of_keys(item, false);
+            }
+        }
+        _ => {}
+    }
+}
+
 /// Adapts a schema to our files: TOML has no null, a list may be one text, and a table of texts may hold
 /// numbers and truths.
 fn fit_to_toml(schema: &mut Schema) {
     let Some(schema) = schema.as_object_mut() else { return };
-    // A description would be a comment that was written for the code's readers.
-    schema.retain(|key, value| key != "description" && !value.is_null());
+    schema.retain(|_, value| !value.is_null());
     if let Some(Json::Array(values)) = schema.get_mut("enum") {
         values.retain(|value| !value.is_null());
     }

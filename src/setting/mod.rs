@@ -30,6 +30,16 @@ pub struct Invalid {
 }
 
 impl Invalid {
+    /// Refuses a setting that this build cannot serve.
+    #[cfg(not(all(feature = "kafka", feature = "cassandra", feature = "tls")))]
+    pub fn needs_feature(key: &str, feature: &str) -> Self {
+        let advice = format!("build it with `--features {feature}`, or without `--no-default-features`");
+        Self::new(
+            key,
+            format!("needs the Cargo feature `{feature}`, which this build of afterwrite lacks; {advice}"),
+        )
+    }
+
     pub fn new(key: &str, problem: impl fmt::Display) -> Self {
         Self { key: key.into(), problem: problem.to_string() }
     }

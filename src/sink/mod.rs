@@ -5,9 +5,11 @@
 //! and metrics are the work of `delivery`.
 
 mod alertmanager;
+#[cfg_attr(not(feature = "cassandra"), path = "cassandra/absent.rs")]
 mod cassandra;
 pub mod http;
 mod iotdb;
+#[cfg_attr(not(feature = "kafka"), path = "kafka/absent.rs")]
 mod kafka;
 pub mod mqtt;
 pub mod stdout;

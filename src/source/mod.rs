@@ -4,8 +4,11 @@
 //! [`SourceConfig`], which prepares a [`Source`], which runs. The other modules serve all types: `writer` leads
 //! into the journal, `log` adds what readers of files need, and `message` what clients of brokers need.
 
+#[cfg_attr(not(feature = "cassandra"), path = "cassandra/absent.rs")]
 pub mod cassandra;
+mod demo;
 pub mod iotdb_wal;
+#[cfg_attr(not(feature = "kafka"), path = "kafka/absent.rs")]
 pub mod kafka;
 pub mod mqtt;
 
@@ -35,4 +38,5 @@ pub use writer::{CheckpointWriter, Demand, SourceWriter, checkpoint_key, trace_r
 use settings::{LogStart, Start};
 
 /// Every type of source. Parsing, the schema, `check` and the status all follow from this table.
-pub const TYPES: &[&SourceType] = &[&iotdb_wal::TYPE, &cassandra::TYPE, &mqtt::TYPE, &kafka::TYPE];
+pub const TYPES: &[&SourceType] =
+    &[&iotdb_wal::TYPE, &cassandra::TYPE, &mqtt::TYPE, &kafka::TYPE, &demo::TYPE];

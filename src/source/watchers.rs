@@ -97,7 +97,9 @@ impl Watchers {
     fn watch(&self, target: WatchTarget) -> Result<Watch, String> {
         let mut all = self.queues.write();
         if all.len() == MAX_WATCHES {
-            return Err(format!("{MAX_WATCHES} queries are running, which is the most that can run at once; end one, and try again"));
+            return Err(format!(
+                "{MAX_WATCHES} queries are running, which is the most that can run at once; end one, and try again"
+            ));
         }
         let queue = Arc::new(WatchQueue { target, waiting: Mutex::default(), notifier: Notifier::default() });
         all.push(queue.clone());

@@ -70,15 +70,17 @@ impl ConnectionOptions {
     /// Builds the client. Asks for the password on the terminal if a user is named without one.
     pub fn client(self) -> anyhow::Result<ApiClient> {
         let url = SecretUrl::try_from(self.url).map_err(|problem| BadUsage(format!("--url: {problem}")))?;
-        let tls = TlsSettings::trusting(self.ca_file.map(Into::into)).connector();
-        let http = reqwest::Client::builder()
+        let mut http = reqwest::Client::builder()
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             // A prompt can sit idle for longer than the server waits.
-            .pool_max_idle_per_host(0)
-            .tls_backend_preconfigured(
-                tls.map_err(|invalid| BadUsage(format!("--ca-file: {}", invalid.problem)))?,
-            );
+            .pool_max_idle_per_host(0);
+        if self.ca_file.is_some() || url.expose().scheme() == "https" {
+            let option = if self.ca_file.is_some() { "--ca-file" } else { "--url" };
+            let tls = TlsSettings::trusting(self.ca_file.map(Into::into)).connector();
+            http =
+                tls.map_err(|invalid| BadUsage(format!("{option}: {}", invalid.problem)))?.for_client(http);
+        }
         let login = match (self.user, std::env::var("AFTERWRITE_PASSWORD")) {
             (Some(user), Ok(password)) => Some(Login::Password(user, password)),
             (Some(user), Err(_)) if io::stdin().is_terminal() => {

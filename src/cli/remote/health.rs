@@ -6,7 +6,7 @@ use anyhow::anyhow;
 
 use super::client::{DEFAULT_URL, route_url};
 use crate::cli::BadUsage;
-use crate::net::{SecretUrl, root_cause};
+use crate::net::{SecretUrl, accepting_any_certificate, root_cause};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -20,10 +20,8 @@ pub struct Arguments {
 pub async fn health(arguments: Arguments) -> anyhow::Result<()> {
     let url = SecretUrl::try_from(arguments.url).map_err(|problem| BadUsage(format!("--url: {problem}")))?;
     // On loopback any certificate is accepted: one seldom names that address, and nothing is sent or shown.
-    let client = reqwest::Client::builder()
-        .no_proxy()
-        .timeout(TIMEOUT)
-        .tls_danger_accept_invalid_certs(url.is_loopback());
+    let client = reqwest::Client::builder().no_proxy().timeout(TIMEOUT);
+    let client = if url.is_loopback() { accepting_any_certificate(client) } else { client };
     let answer = client.build()?.get(route_url(&url, "healthz")).send().await;
     answer
         .and_then(reqwest::Response::error_for_status)

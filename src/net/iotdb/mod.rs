@@ -14,8 +14,6 @@ mod tsblock;
 use std::fmt;
 use std::time::Duration;
 
-use native_tls::TlsConnector;
-
 pub use result::{QueryResult, ResultBlock};
 pub use session::{Model, Session, TableColumns};
 pub use tablet::{Tablet, TabletColumn};
@@ -49,7 +47,7 @@ pub struct Server {
     pub address: NativeAddress,
     pub username: String,
     password: Secret,
-    tls: Option<TlsConnector>,
+    tls: Option<super::TlsConnector>,
     /// The longest wait for the reply to one call.
     timeout: Duration,
 }

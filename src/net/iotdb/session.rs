@@ -282,7 +282,7 @@ pub struct TableColumns {
 async fn connect(server: &Server) -> Result<Box<dyn Stream>, IotdbError> {
     let stream = TcpStream::connect(server.address.to_string()).await.map_err(network)?;
     stream.set_nodelay(true).map_err(network)?;
-    let Some(tls) = server.tls.clone().map(tokio_native_tls::TlsConnector::from) else {
+    let Some(tls) = &server.tls else {
         return Ok(Box::new(stream));
     };
     match tls.connect(server.address.host().trim_matches(['[', ']']), stream).await {

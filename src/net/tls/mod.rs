@@ -1,10 +1,14 @@
 //! TLS: which servers to trust, and which certificate to show.
 
-use native_tls::{Certificate, Identity, Protocol, TlsAcceptor, TlsConnector};
-use openssl::pkey::PKey;
+#[cfg_attr(feature = "tls", path = "openssl.rs")]
+#[cfg_attr(not(feature = "tls"), path = "absent.rs")]
+mod library;
+
 use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
+
+pub use library::{TlsAcceptor, TlsConnector, accepting_any_certificate};
 
 use crate::setting::{FilePath, Invalid, Secret};
 
@@ -138,39 +142,6 @@ impl TlsSettings {
     pub fn connector(&self) -> Result<TlsConnector, Invalid> {
         self.connector_for(&[])
     }
-
-    /// Makes a connector that offers these protocols by ALPN.
-    pub fn connector_for(&self, protocols: &[&str]) -> Result<TlsConnector, Invalid> {
-        let mut builder = TlsConnector::builder();
-        builder.request_alpns(protocols);
-        if let Some(version) = self.min_version {
-            builder.min_protocol_version(Some(match version {
-                TlsVersion::V1_2 => Protocol::Tlsv12,
-                TlsVersion::V1_3 => Protocol::Tlsv13,
-            }));
-        }
-        if let Some(file) = &self.ca_file {
-            let authorities = Certificate::stack_from_pem(file.bytes("tls.ca_file")?).unwrap_or_default();
-            if authorities.is_empty() {
-                return Err(Invalid::new(
-                    "tls.ca_file",
-                    format!("{} holds no PEM certificate", file.path.display()),
-                ));
-            }
-            builder.disable_built_in_roots(true);
-            for authority in authorities {
-                builder.add_root_certificate(authority);
-            }
-        }
-        match (&self.cert_file, &self.key_file) {
-            (Some(certificate), Some(key)) => {
-                builder.identity(identity(certificate, key)?);
-            }
-            (None, None) => {}
-            _ => return Err(Invalid::new("tls", "needs cert_file and key_file together")),
-        }
-        builder.build().map_err(|cause| Invalid::new("tls", cause))
-    }
 }
 
 /// The certificate and key that a server of ours shows.
@@ -181,25 +152,4 @@ pub struct ServerTls {
     cert_file: PemFile,
     /// A PEM file with the unencrypted private key of `cert_file`.
     key_file: PemFile,
-}
-
-impl ServerTls {
-    pub fn acceptor(&self) -> Result<TlsAcceptor, Invalid> {
-        TlsAcceptor::new(identity(&self.cert_file, &self.key_file)?)
-            .map_err(|cause| Invalid::new("tls", cause))
-    }
-}
-
-/// Loads a certificate and its key. The key may be PKCS#8, or an RSA or EC key in the older forms that
-/// cert-manager and `openssl ecparam` write.
-fn identity(certificate: &PemFile, key: &PemFile) -> Result<Identity, Invalid> {
-    let refuse = |cause: String| {
-        Invalid::new("tls", format!("needs a PEM certificate and an unencrypted key ({cause})"))
-    };
-    let certificate = certificate.bytes("tls.cert_file")?;
-    // Without a passphrase, OpenSSL would ask for one at the terminal.
-    let key = PKey::private_key_from_pem_passphrase(key.bytes("tls.key_file")?, b"");
-    let key =
-        key.and_then(|key| key.private_key_to_pem_pkcs8()).map_err(|cause| refuse(cause.to_string()))?;
-    Identity::from_pkcs8(certificate, &key).map_err(|cause| refuse(cause.to_string()))
 }

@@ -2,10 +2,9 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
+use hmac::{Hmac, KeyInit, Mac};
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
-use openssl::hash::MessageDigest;
-use openssl::pkey::PKey;
-use openssl::sign::Signer;
+use sha2::Sha256;
 
 use crate::setting::Secret;
 use crate::sink::PartId;
@@ -45,11 +44,10 @@ impl SigningSecrets {
         let time = jiff::Timestamp::now().as_second().to_string();
         let mut signatures = Vec::new();
         for key in self.encoded_keys() {
-            let key = PKey::hmac(&STANDARD_PAD_INDIFFERENT.decode(key)?)?;
-            let mut signer = Signer::new(MessageDigest::sha256(), &key)?;
-            signer.update(format!("{id}.{time}.").as_bytes())?;
-            signer.update(body)?;
-            signatures.push(format!("v1,{}", STANDARD.encode(signer.sign_to_vec()?)));
+            let mut signer = Hmac::<Sha256>::new_from_slice(&STANDARD_PAD_INDIFFERENT.decode(key)?)?;
+            signer.update(format!("{id}.{time}.").as_bytes());
+            signer.update(body);
+            signatures.push(format!("v1,{}", STANDARD.encode(signer.finalize().into_bytes())));
         }
         for (name, value) in HEADERS.into_iter().zip([id, time, signatures.join(" ")]) {
             headers.try_insert(HeaderName::from_static(name), HeaderValue::try_from(value)?)?;

@@ -7,10 +7,9 @@ use std::time::Duration;
 use hyper::{Request, Response};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use native_tls::TlsConnector;
 use reqwest::{Body, redirect};
 
-use crate::net::{TlsSettings, root_cause};
+use crate::net::{TlsConnector, TlsSettings, root_cause};
 use crate::setting::{Invalid, Period};
 use crate::sink::threads::{MAX_SENDER_THREADS, sender_thread_number};
 
@@ -33,8 +32,7 @@ pub struct Transport(Arc<[ThreadClient]>);
 
 impl Transport {
     pub fn new(key: &ClientKey, max_idle: usize) -> Result<Self, Invalid> {
-        let is_plain = key.tls.is_none() && !key.has_proxy;
-        let tls = if is_plain { None } else { Some(key.tls.clone().unwrap_or_default().connector()?) };
+        let tls = key.tls.as_ref().map(TlsSettings::connector).transpose()?;
         (0..MAX_SENDER_THREADS)
             .map(|_| ThreadClient::new(key, tls.clone(), max_idle))
             .collect::<Result<_, _>>()
@@ -60,9 +58,9 @@ enum ThreadClient {
 }
 
 impl ThreadClient {
-    /// Makes reqwest's client if there is a `tls` connector, and otherwise hyper's.
+    /// Makes reqwest's client if there is a `tls` connector or a proxy, and otherwise hyper's.
     fn new(key: &ClientKey, tls: Option<TlsConnector>, max_idle: usize) -> Result<Self, Invalid> {
-        let Some(tls) = tls else {
+        if tls.is_none() && !key.has_proxy {
             let mut connector = HttpConnector::new();
             connector.set_connect_timeout(Some(key.connect_timeout.0));
             connector.set_keepalive(Some(KEEP_ALIVE));
@@ -76,14 +74,14 @@ impl ThreadClient {
                 .pool_idle_timeout(IDLE_TIMEOUT)
                 .pool_max_idle_per_host(max_idle);
             return Ok(Self::Plain(builder.build(connector).into()));
-        };
+        }
         let builder = reqwest::Client::builder()
             // A followed redirect turns the POST into a GET, which can succeed without the points.
             .redirect(redirect::Policy::none())
             .connect_timeout(key.connect_timeout.0)
             .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(max_idle)
-            .tls_backend_preconfigured(tls);
+            .pool_max_idle_per_host(max_idle);
+        let builder = if let Some(tls) = tls { tls.for_client(builder) } else { builder };
         let builder = if key.has_proxy { builder } else { builder.no_proxy() };
         builder.build().map(Self::General).map_err(|cause| Invalid::new("", root_cause(&cause)))
     }

@@ -154,7 +154,10 @@ pub async fn probe(settings: &Settings) -> Result<(), String> {
         if settings.release {
             let access = rustix::fs::access(&*settings.dir, rustix::fs::Access::WRITE_OK);
             access.with_context(|| {
-                format!("cannot delete in {}, which would fill up; give afterwrite write access to it", settings.dir.display())
+                format!(
+                    "cannot delete in {}, which would fill up; give afterwrite write access to it",
+                    settings.dir.display()
+                )
             })?;
         }
         let session = settings.nodes.connect(cql::ContactPolicy::Listed).await?;

@@ -71,7 +71,10 @@ impl Settings {
         let mut tables = std::collections::BTreeSet::new();
         for column in &self.time_columns {
             if !tables.insert((&column.keyspace, &column.table)) {
-                return Err(Invalid::new("time_columns", format!("names two columns of {}; a table can have only one", column.table)));
+                return Err(Invalid::new(
+                    "time_columns",
+                    format!("names two columns of {}; a table can have only one", column.table),
+                ));
             }
         }
         if self.max_query_rate == Some(0) {

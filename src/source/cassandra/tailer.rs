@@ -137,7 +137,10 @@ impl CdcTailer {
                 } else if let Some(id) = key.strip_prefix(TABLE_KEY) {
                     saved.insert(id.parse()?, serde_json::from_slice(checkpoint)?);
                 } else if key == FORMAT_KEY {
-                    ensure!(checkpoint == FORMAT, "a newer afterwrite saved it; run that version on this data_dir");
+                    ensure!(
+                        checkpoint == FORMAT,
+                        "a newer afterwrite saved it; run that version on this data_dir"
+                    );
                     is_first_run = false;
                 }
                 Ok(())
@@ -338,7 +341,10 @@ impl CdcTailer {
     fn vanished(&mut self, id: u64) {
         if !matches!(self.segments.get(&id), Some(SegmentState::Missing(_))) {
             self.metrics.vanished.inc();
-            error!(segment = id, "gap: a segment was deleted before it was read to its end; `afterwrite backfill` sends what the tables hold now");
+            error!(
+                segment = id,
+                "gap: a segment was deleted before it was read to its end; `afterwrite backfill` sends what the tables hold now"
+            );
             self.set_state(id, SegmentState::Missing(self.position(id).unwrap_or_default()));
         }
     }

@@ -120,7 +120,10 @@ fn saved_positions(
 ) -> anyhow::Result<Option<BTreeMap<String, WalPosition>>> {
     let own: BTreeMap<_, _> = writer.own_checkpoints(checkpoints).collect();
     let Some(format) = own.get(FORMAT_KEY) else { return Ok(None) };
-    ensure!(*format == FORMAT, "a newer afterwrite saved this source's positions; run that version on this data_dir");
+    ensure!(
+        *format == FORMAT,
+        "a newer afterwrite saved this source's positions; run that version on this data_dir"
+    );
     let mut positions = BTreeMap::new();
     // Keys that begin with a slash are not nodes.
     for (node, checkpoint) in own.into_iter().filter(|(key, _)| !key.starts_with('/')) {

@@ -164,7 +164,7 @@ impl SourceConfig for Settings {
 
     fn why_not_here(&self) -> Option<&'static str> {
         let is_absent = self.home.as_ref().is_some_and(|home| !home.exists());
-        is_absent.then_some("its home is not on this machine, so IoTDB's settings were not checked")
+        is_absent.then_some("the folder in `home` does not exist, so IoTDB's settings were not checked; correct the path, unless the file is for another machine")
     }
 }
 
@@ -228,7 +228,12 @@ impl Settings {
                 Some(address) => address.clone(),
                 None => NativeAddress::try_from(home.map_or("127.0.0.1".into(), |home| home.address.clone()))
                     .map_err(|problem| {
-                        Invalid::new("address", format!("is missing, and the address in IoTDB's settings cannot be used: {problem}"))
+                        Invalid::new(
+                            "address",
+                            format!(
+                                "is missing, and the address in IoTDB's settings cannot be used: {problem}"
+                            ),
+                        )
                     })?,
             };
             let tls_of_home =

@@ -431,7 +431,12 @@ impl EntryHandler<'_> {
     /// Counts, logs and records a gap from files that vanished unread. `index` is the last search index before it.
     pub fn vanished(&mut self, node: &str, from_version: u64, index: Option<i64>, cause: &str) {
         self.metrics.vanished.inc();
-        error!(node, from_version, cause, "gap: WAL files vanished unread; the log cannot show their points; for a running source, `afterwrite sql 'SHOW GAPS'` lists the gap's times and devices");
+        error!(
+            node,
+            from_version,
+            cause,
+            "gap: WAL files vanished unread; the log cannot show their points; for a running source, `afterwrite sql 'SHOW GAPS'` lists the gap's times and devices"
+        );
         if let Some(gaps) = &mut self.gaps {
             gaps.found(Cause::Vanished, node, index, format!("{node}, from file {from_version} on: {cause}"));
         }

@@ -358,7 +358,10 @@ impl Subscriber {
                     error!(filter, "the broker refuses a subscription{reason}; check this user's rights");
                 }
                 SubscribeReasonCode::Success(QoS::AtMostOnce) => {
-                    warn!(filter, "subscribed at QoS 0, which can lose messages; check `qos`, and what the broker allows");
+                    warn!(
+                        filter,
+                        "subscribed at QoS 0, which can lose messages; check `qos`, and what the broker allows"
+                    );
                 }
                 SubscribeReasonCode::Success(_) => {
                     info!(filter, client_id = self.wanted.client_id, "subscribed");

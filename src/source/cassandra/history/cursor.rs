@@ -36,7 +36,9 @@ pub struct Serialized(pub Vec<u8>);
 impl Cursor {
     pub fn parse(text: &str) -> Result<Self, String> {
         let json = text.strip_prefix(VERSION).ok_or("another version of afterwrite saved the backfill's position; end it with --cancel, and start it again")?;
-        serde_json::from_str(json).map_err(|_| "the backfill's saved position is damaged; end it with --cancel, and start it again".into())
+        serde_json::from_str(json).map_err(|_| {
+            "the backfill's saved position is damaged; end it with --cancel, and start it again".into()
+        })
     }
 
     pub fn text(&self) -> String {

@@ -89,7 +89,9 @@ impl Node {
             catalog::describe(&session).await.map_err(no_schema)?.live_tables(&settings.time_columns);
         live.retain(|live| is_wanted(query, &live.table.path));
         if live.is_empty() {
-            warn!("no table with cdc = true lies at the path, so there is no history; check the trigger's path");
+            warn!(
+                "no table with cdc = true lies at the path, so there is no history; check the trigger's path"
+            );
         }
         if is_5_or_later {
             let masks =

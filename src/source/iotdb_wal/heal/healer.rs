@@ -317,7 +317,10 @@ impl Healer {
                 let _ = self.describe(record, &self.choose(&record.scope, &listing));
             }
             if self.options.access.is_none() && record.gap.problem.is_none() {
-                warn!(gap = record.gap.id, "the gap stays open, and SHOW GAPS lists its times and devices; {NEEDS_A_LOGIN}");
+                warn!(
+                    gap = record.gap.id,
+                    "the gap stays open, and SHOW GAPS lists its times and devices; {NEEDS_A_LOGIN}"
+                );
                 self.ledger.update(record.gap.id, |record| record.gap.problem = Some(NEEDS_A_LOGIN.into()));
             }
         }

@@ -126,7 +126,9 @@ impl GapTracker {
         if !state.is_stalled || !has_entries_waiting {
             self.stalled_since = None;
         } else if self.stalled_since.get_or_insert_with(Instant::now).elapsed() >= self.timeout {
-            warn!("a gap cannot be healed within heal_timeout; live points go on, and the heal follows; SHOW GAPS says what it waits for");
+            warn!(
+                "a gap cannot be healed within heal_timeout; live points go on, and the heal follows; SHOW GAPS says what it waits for"
+            );
             state.holding.clear();
         }
         self.held = state.holding.iter().filter_map(|id| Some(state.records.get(id)?.scope.region)).collect();
@@ -192,7 +194,9 @@ impl GapTracker {
             return;
         }
         if self.starts.is_some() {
-            info!("IoTDB has restarted; any points that it stored without logging them will be read from it and forwarded");
+            info!(
+                "IoTDB has restarted; any points that it stored without logging them will be read from it and forwarded"
+            );
             let mut indexes = BTreeMap::new();
             for (key, node) in nodes.iter().filter(|(_, node)| !node.position.retired) {
                 if let Some((region, index)) = region_of(key).zip(node.position.last_index) {

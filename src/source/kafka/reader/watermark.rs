@@ -52,7 +52,11 @@ impl KafkaReader {
         };
         poller.open.take_if(|end_offsets| !is_current(end_offsets));
         if let Some(ended) = poller.running.take_if(|running| running.is_finished()) {
-            match ended.join().ok().context("the thread that asks Kafka for the partitions' end offsets has failed")? {
+            match ended
+                .join()
+                .ok()
+                .context("the thread that asks Kafka for the partitions' end offsets has failed")?
+            {
                 Ok(end_offsets) => {
                     member.reporter.clear();
                     member.metrics.lag.set(end_offsets.unread(client)?);

@@ -120,7 +120,10 @@ pub(super) fn read(
     }
     if !broker.keys.contains_key("url") {
         if file.exists() {
-            return Err(invalid(format!("{} names no server for this stream; set `server` there, or give the stream a `url`", file.display())));
+            return Err(invalid(format!(
+                "{} names no server for this stream; set `server` there, or give the stream a `url`",
+                file.display()
+            )));
         }
         broker.keys.insert("url".into(), DEFAULT_SERVER.into());
         broker.warnings.push(format!("there is no {}, so the broker is {DEFAULT_SERVER}", file.display()));
