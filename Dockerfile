@@ -1,10 +1,12 @@
-# The builder needs Rust, C and C++ compilers, make, perl and CA certificates.
+# The builder needs Rust, C and C++ compilers, make, perl and CA certificates, and glibc 2.34 or later.
 ARG BUILDER_IMAGE=rust:1.95-bookworm
-# Any other base must have the builder's C library, or a later one.
 ARG RUNTIME_IMAGE=scratch
 
 FROM ${BUILDER_IMAGE} AS builder
 WORKDIR /build
+# The binary is static, so that it runs on any Linux. It has glibc, whose allocator is quicker than musl's. The target is
+# named so that build scripts and macros stay dynamic.
+ENV RUSTFLAGS="-C target-feature=+crt-static" CARGO_BUILD_TARGET=host-tuple
 
 # The dependencies come first and alone, so that a change to the source does not build them again.
 COPY Cargo.toml Cargo.lock ./
@@ -12,15 +14,10 @@ RUN sed -i '/^\[\[bench\]\]/,/^$/d' Cargo.toml \
  && mkdir src && touch src/lib.rs && echo 'fn main() {}' > src/main.rs \
  && cargo build --release --locked
 COPY src src
-RUN touch src/lib.rs src/main.rs && cargo build --release --locked
-
-ARG RUNTIME_IMAGE
-RUN install -D target/release/afterwrite /image/usr/local/bin/afterwrite \
+RUN touch src/lib.rs src/main.rs && cargo build --release --locked \
+ && install -D target/*/release/afterwrite /image/usr/local/bin/afterwrite \
  && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ca-certificates.crt \
- && mkdir /data \
- && if [ "$RUNTIME_IMAGE" = scratch ]; then \
-      ldd target/release/afterwrite | grep -o '/[^ ]*' | xargs -I {} install -D {} /image{}; \
-    fi
+ && mkdir /data
 
 FROM ${RUNTIME_IMAGE}
 LABEL org.opencontainers.image.title="afterwrite" org.opencontainers.image.licenses="Apache-2.0"

@@ -6,8 +6,8 @@
 //! docs/explanations/architecture.md has the whole map.
 
 #![deny(clippy::indexing_slicing)]
-// Parts that serve only Kafka or Cassandra stay in a build without those, which has no use for them.
-#![cfg_attr(not(all(feature = "kafka", feature = "cassandra")), allow(dead_code, unused_imports))]
+// A build that lacks a feature has no use for the common parts that only this feature needs.
+#![cfg_attr(not(feature = "full"), allow(dead_code, unused_imports))]
 
 mod admin;
 mod bounded_cache;

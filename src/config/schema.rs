@@ -62,10 +62,11 @@ fn stream_keys() -> Keys {
 
 /// Returns the keys of a trigger: its own, and ForwardTrigger's for a receiver.
 fn trigger_keys() -> Keys {
-    let of_sinks = trigger::PROTOCOLS.iter().rev().fold(Keys::default(), |keys, one| keys.and((one.keys)()));
+    let of_sinks = trigger::PROTOCOLS.iter().fold(Keys::default(), |keys, one| keys.and((one.keys)()));
     let protocols = trigger::PROTOCOLS.map(|one| one.name);
     let receiver = of_sinks
         .optional(|key| trigger::SINK_KEYS.contains(&key))
+        .describe("pool_size", "How many connections the trigger's own receiver gets, as on a sink of that type.")
         .with("protocol", json!({ "enum": protocols, "description": "The kind of receiver, for a trigger that names its own instead of `sinks`." }));
     Keys::of::<trigger::TriggerTable>().and(Keys::of::<logic::Logic>()).and(receiver)
 }

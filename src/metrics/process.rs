@@ -1,6 +1,5 @@
 //! The metrics of the process as a whole: its use of resources, and reloads of its configuration.
 
-use prometheus::process_collector::ProcessCollector;
 use prometheus::{IntCounter, IntGauge};
 
 use super::registry::NAMESPACE;
@@ -20,7 +19,8 @@ pub struct ReloadMetrics {
 impl Metrics {
     /// Adds the standard metrics of the process, such as its CPU time and memory.
     pub fn add_process(&self) {
-        self.add(ProcessCollector::new(std::process::id() as i32, NAMESPACE));
+        #[cfg(feature = "process-metrics")]
+        self.add(prometheus::process_collector::ProcessCollector::new(std::process::id() as i32, NAMESPACE));
     }
 
     pub fn reloads(&self) -> ReloadMetrics {

@@ -97,10 +97,14 @@ impl Nodes {
     /// Resolves the nodes' names and opens a session, with no time limit.
     async fn session(&self, reach: ContactPolicy<'_>) -> anyhow::Result<Session> {
         let mut addresses = Vec::new();
+        let mut failure = String::new();
         for node in &self.nodes {
-            addresses.extend(tokio::net::lookup_host(node.to_string()).await.into_iter().flatten());
+            match tokio::net::lookup_host(node.to_string()).await {
+                Ok(found) => addresses.extend(found),
+                Err(cause) => failure = format!(" ({cause})"),
+            }
         }
-        anyhow::ensure!(!addresses.is_empty(), "no such host");
+        anyhow::ensure!(!addresses.is_empty(), "no such host{failure}; check the names in `nodes`");
         let ContactPolicy::Cluster(datacenter) = reach else {
             return self.session_with_one_node(addresses).await;
         };

@@ -175,6 +175,9 @@ impl Cluster {
                 config.set("sasl.mechanism", name);
             }
             (None, None, None) => {}
+            (None, None, Some(_)) => {
+                return Err(Invalid::new("sasl_mechanism", "needs `username` and `password`"));
+            }
             _ => return Err(Invalid::new("", "a login needs `username` and `password` together")),
         }
         config.set("security.protocol", self.own_protocol());

@@ -76,6 +76,14 @@ impl Keys {
         self
     }
 
+    /// Sets a key's description.
+    pub fn describe(mut self, key: &str, description: &str) -> Self {
+        if let Some(Json::Object(schema)) = self.schemas.get_mut(key) {
+            schema.insert("description".into(), description.into());
+        }
+        self
+    }
+
     /// Keeps only some keys, and requires none of them.
     pub fn optional(mut self, is_kept: impl Fn(&str) -> bool) -> Self {
         self.schemas.retain(|key, _| is_kept(key));

@@ -31,7 +31,7 @@ pub struct Invalid {
 
 impl Invalid {
     /// Refuses a setting that this build cannot serve.
-    #[cfg(not(all(feature = "kafka", feature = "cassandra", feature = "tls")))]
+    #[cfg(not(feature = "full"))]
     pub fn needs_feature(key: &str, feature: &str) -> Self {
         let advice = format!("build it with `--features {feature}`, or without `--no-default-features`");
         Self::new(

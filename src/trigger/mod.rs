@@ -16,6 +16,7 @@ mod output;
 mod process;
 mod query;
 mod rules;
+#[cfg_attr(not(feature = "scripts"), path = "script/absent.rs")]
 mod script;
 mod simulation;
 mod stage;

@@ -175,3 +175,15 @@ fn readiness_ends_with_the_signal_and_a_second_signal_hurries() {
     sidecar.stop();
     assert!(sidecar.log().lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()));
 }
+
+#[test]
+fn a_missing_file_and_a_wrong_home_name_only_what_the_command_can_do() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |arguments: &[&str]| afterwrite().args(arguments).current_dir(&folder).output().unwrap();
+    assert_ends(&run(&["check"]), 2, "there is no afterwrite.toml in this folder");
+    let refused = said(&run(&["init", "."]));
+    assert!(refused.contains("name IoTDB's home folder") && !refused.contains("dirs"), "{refused}");
+    std::fs::write(folder.path().join("afterwrite.toml"), "[sources.db]\ntype = 'iotdb_wal'\nhome = 'iotbd'")
+        .unwrap();
+    assert_ends(&run(&["check"]), 0, "cannot run on this machine, which lacks the files of the source db");
+}

@@ -39,6 +39,7 @@ mod streams;
 mod support;
 mod test_command;
 mod torture;
+mod trace;
 mod wal_source;
 mod warnings;
 mod workers;

@@ -96,12 +96,42 @@ for error in jsonschema.Draft7Validator(schema).iter_errors(json.loads(sys.argv[
 }
 
 #[test]
-fn the_demo_prints_what_the_readme_shows() {
-    let readme = page("README.md");
-    let command = readme.lines().find_map(|line| line.strip_prefix("cargo run --release -- ")).unwrap();
-    let output = afterwrite().args(command.split(' ')).current_dir(project("")).output().unwrap();
-    assert!(output.status.success());
-    assert_eq!(str::from_utf8(&output.stdout).ok(), blocks(&readme, "json").next());
+fn the_readme_s_demo_forwards_aggregates_alerts_and_outlasts_its_receiver_s_outage() {
+    assert!(page("README.md").contains("\ncargo run --profile quick --no-default-features -- demo\n"));
+    let address = format!("127.0.0.1:{}", free_port());
+    let mut demo = Watching::of_json(afterwrite().args(["demo", "--listen", &address]));
+    demo.process.wait_for_log("answered 503");
+    let has = |text: &str| demo.wait_for(0).iter().any(|request| request.to_string().contains(text));
+    assert!(["root.plant.pump", "root.averages.boiler", "firing", "resolved"].map(has) == [true; 4]);
+    let status = || afterwrite().args(["status", "--url", &format!("http://{address}")]).output().unwrap();
+    wait_until("the receiver to be back", || status().status.success());
+    assert!(demo.process.end(rustix::process::Signal::INT).success());
+}
+
+#[test]
+fn the_log_in_the_demo_folder_is_forwarded_as_the_manual_shows() {
+    let output = printed(afterwrite().args(["run", "--once"]).current_dir(project("demo")));
+    assert_eq!(Some(&*output), blocks(&page("docs/guides/iotdb.md"), "json").next());
+}
+
+#[test]
+fn the_schema_describes_every_key() {
+    fn undescribed(place: &str, schema: &serde_json::Value, found: &mut Vec<String>) {
+        for (name, inner) in schema.as_object().into_iter().flatten().filter(|(name, _)| *name != "if") {
+            if name != "properties" {
+                undescribed(&format!("{place}/{name}"), inner, found);
+                continue;
+            }
+            for (key, inner) in inner.as_object().unwrap() {
+                found.extend(inner.get("description").is_none().then(|| format!("{place}/{key}")));
+                undescribed(&format!("{place}/{key}"), inner, found);
+            }
+        }
+        schema.as_array().into_iter().flatten().for_each(|item| undescribed(place, item, found));
+    }
+    let mut found = Vec::new();
+    undescribed("", &serde_json::from_str(&printed(afterwrite().arg("schema"))).unwrap(), &mut found);
+    assert_eq!(found, [""; 0]);
 }
 
 #[test]

@@ -99,6 +99,10 @@ fn every_route_and_statement_needs_its_privilege_and_no_other() {
         ("BACKFILL", ("backfill", json!({ "trigger": "t" }))),
         ("READ_DATA", ("gaps", Value::Null)),
         ("READ_DATA", sql("SHOW GAPS")),
+        ("READ_DATA", sql("SHOW ALERTS")),
+        ("READ_DATA", sql("SELECT * FROM TRIGGER t")),
+        ("READ_DATA", ("trace", json!({ "path": "root.a" }))),
+        ("DEAD_LETTERS", ("acknowledge", json!({ "key": "none" }))),
         ("DROP_TRIGGER", sql("DROP TRIGGER t")),
         ("DROP_TRIGGER", sql("DROP TRIGGER IF EXISTS t")),
         ("CREATE_STREAM", sql("CREATE STREAM s () WITH (DATASOURCE='x')")),
@@ -126,7 +130,7 @@ fn every_route_and_statement_needs_its_privilege_and_no_other() {
             assert_eq!(call(&sidecar, name, request).0, 403, "{name} {request:?}");
         }
         let expected = match request.0 {
-            "dead-letters/1" => 404,
+            "dead-letters/1" | "acknowledge" => 404,
             // The source has no login.
             "backfill" => 400,
             _ => 200,
@@ -146,8 +150,11 @@ fn every_route_and_statement_needs_its_privilege_and_no_other() {
         serde_json::from_str(&call(&sidecar, "REPLAY", &("openapi.json", Value::Null)).1).unwrap();
     let described =
         description["paths"].as_object().unwrap().keys().map(|path| path[1..].replace("{id}", "1"));
-    let tried =
-        requests.iter().map(|(_, (route, _))| *route).chain(["openapi.json", "status"]).map(String::from);
+    let tried = requests
+        .iter()
+        .map(|(_, (route, _))| *route)
+        .chain(["openapi.json", "status", "history"])
+        .map(String::from);
     assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(tried));
     for reference in description.to_string().split("#/components/schemas/").skip(1) {
         assert!(

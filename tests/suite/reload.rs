@@ -266,3 +266,18 @@ fn a_change_to_blocking_drops_nothing_from_a_journal_that_is_nearly_full() {
         (0, 0.0)
     );
 }
+
+#[test]
+fn files_that_are_swapped_for_the_same_bytes_cause_no_reload() {
+    let config =
+        |size: usize| Sidecar::route(Sidecar::WAL_SOURCE, "type = 'stdout'", &format!("batch_size = {size}"));
+    let mut sidecar = Sidecar::new(&config(1)).started();
+    sidecar.configure(&config(1));
+    // The first sample is taken after 15 checks of the files.
+    wait_until("a sample", || {
+        !sidecar.api("history", &[], &serde_json::Value::Null).1.contains(r#""uptime_seconds":[]"#)
+    });
+    assert_eq!(sidecar.metric("reloads_total"), 0.0);
+    sidecar.configure(&config(2));
+    sidecar.wait_for_log("the configuration is reloaded");
+}

@@ -118,7 +118,7 @@ class Follower {
         const needed = some.filter((text, number) => number >= some.length - maxRows || !/^\{"(row|step)"/.test(text));
         for (const line of needed.map(parseExactly)) {
           if (line.error) throw new Error(line.error);
-          if (line.warning) warnings.add(words(line.warning));
+          if (line.warning) warnings.add(`${localTime(Date.now())}: ${words(line.warning)}`);
           missed += Number(line.missed ?? 0);
           const made = rowOf(line);
           if (made) this.body.prepend(made);

@@ -10,6 +10,7 @@ mod conform;
 mod datum;
 mod delimited;
 mod json;
+#[cfg(feature = "line-protocol")]
 mod line;
 mod message;
 mod points;
@@ -173,7 +174,10 @@ impl Stream {
                 Some(fields) => take(Row::of(fields))?,
                 None => return Ok(1),
             },
+            #[cfg(feature = "line-protocol")]
             Encoding::Line => line::rows(payload, self.times.unit, take)?,
+            #[cfg(not(feature = "line-protocol"))]
+            Encoding::Line => return Err(crate::setting::Invalid::needs_feature("", "line-protocol").problem),
             Encoding::Sparkplug => {
                 for row in &prepared.rows {
                     take(row.borrowed())?;

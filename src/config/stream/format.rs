@@ -95,7 +95,10 @@ impl StreamTable {
             FormatName::Value => {
                 refuse("a stream of bare values has one field, which is no array or struct, or none")
             }
+            #[cfg(feature = "line-protocol")]
             FormatName::Line => Ok(Encoding::Line),
+            #[cfg(not(feature = "line-protocol"))]
+            FormatName::Line => Err(Invalid::needs_feature("format", "line-protocol")),
             FormatName::Sparkplug => Ok(Encoding::Sparkplug),
         }
     }

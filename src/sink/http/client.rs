@@ -112,6 +112,8 @@ impl Client {
             300..400 => Failure::Hold {
                 cause: format!("{cause}; redirects are not followed, so set `endpoint` to the target"),
             },
+            401 | 403 => Failure::Hold { cause: format!("{cause}; check the sink's login and its rights") },
+            404 | 405 => Failure::Hold { cause: format!("{cause}; check the path in the sink's URL") },
             _ => Failure::Hold { cause },
         }
     }

@@ -51,7 +51,9 @@ pub(super) struct HttpSinkSettings {
 impl HttpSinkSettings {
     pub fn keys() -> Keys {
         let oauth2 = Keys::of::<OAuth2Settings>().into_table();
-        Keys::of::<Settings>().and(Keys::of::<RequestKeys>()).and(Shape::keys()).with("oauth2", oauth2)
+        let keys = Keys::of::<Settings>().and(Keys::of::<RequestKeys>()).and(Shape::keys());
+        keys.with("oauth2", oauth2)
+            .describe("oauth2", "A login by OAuth 2's client credentials, in place of any other.")
     }
 
     pub fn read(table: Table, format: MessageFormat) -> Result<Self, Invalid> {

@@ -35,7 +35,8 @@ pub async fn run(
     for advice in &options.advice {
         warn!("{advice}");
     }
-    info!(dirs = ?options.dirs, precision = %options.precision, "reading IoTDB's WAL");
+    let dirs = Vec::from_iter(options.dirs.iter().map(|dir| dir.display().to_string())).join(", ");
+    info!(dirs, precision = %options.precision, "reading IoTDB's WAL");
     let span = Span::current();
     let stop_watching = stop.clone();
     let open = move || {

@@ -109,21 +109,29 @@ impl Evaluation<'_> {
         self.emitter.trace.decided(StepKind::Alert, setting, || text.into());
     }
 
-    /// Fills in a firing alert's annotations with the present reading, if they show one. The stored alert stays as it
-    /// was announced.
+    /// Keeps the present reading with a firing alert whose annotations show one, and fills those in anew.
     fn annotate(
         &mut self,
         alert_rule: &AlertRule,
         input_series: &InputSeries<'_>,
         scope: &Scope<'_>,
-        alert: &AlertSlot,
+        alert: &mut AlertSlot,
     ) {
-        if let Some(AlertState::Firing { firing, .. }) = alert.as_deref()
+        if let Some(AlertState::Firing { last, .. }) = alert.as_deref_mut()
             && alert_rule.alert_text.shows_reading()
         {
-            let reading = scope.reading();
-            let subject = input_series.subject(self.program, reading.as_ref());
-            self.emitter.annotate(firing, alert_rule.alert_text.annotations(&firing.alert.labels, &subject));
+            *last = scope.reading();
+            self.list_with_last_reading(input_series, alert);
+        }
+    }
+
+    /// Lists a firing alert with the annotations for its last reading. The stored alert stays as it was announced.
+    pub(super) fn list_with_last_reading(&mut self, input_series: &InputSeries<'_>, alert: &AlertSlot) {
+        if let Some((AlertState::Firing { firing, last }, rule)) =
+            alert.as_deref().zip(self.program.alert_rule.as_ref())
+        {
+            let subject = input_series.subject(self.program, last.as_ref());
+            self.emitter.annotate(firing, rule.alert_text.annotations(&firing.alert.labels, &subject));
         }
     }
 

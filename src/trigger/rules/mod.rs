@@ -246,8 +246,18 @@ impl Rules {
         (self.table.len(), self.table.size())
     }
 
-    /// Begins to wait for the expected devices that have never reported.
-    pub fn start(&mut self, arrival: Arrival, _: &mut dyn Output) {
+    /// Lists the restored alerts with their last readings, and begins to wait for the expected devices that have never
+    /// reported.
+    pub fn start(&mut self, arrival: Arrival, output: &mut dyn Output) {
+        if self.emitter.firing > 0 {
+            for place in self.table.places() {
+                if self.table.get(place).is_some_and(|(_, series)| series.firing().is_some()) {
+                    self.with_row(place, arrival.clock, output, |evaluation, input_series, series| {
+                        evaluation.list_with_last_reading(input_series, &series.alert);
+                    });
+                }
+            }
+        }
         let Some(AlertRule { cause: AlertCause::Silence { after, expected, .. }, .. }) =
             &self.program.alert_rule
         else {

@@ -6,6 +6,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+pub const TAB: &str = "\u{e004}";
+pub const ENTER: &str = "\u{e007}";
+
 pub struct Browser {
     session: String,
     _driver: Process,
@@ -51,6 +54,59 @@ impl Browser {
             .unwrap()
     }
 
+    /// Returns the value of an expression in the page.
+    #[track_caller]
+    pub fn evaluate(&self, expression: &str) -> Value {
+        self.post("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
+    }
+
+    /// Gives the page a screen of this width, and a light or a dark scheme.
+    pub fn emulate(&self, width: u32, scheme: &str) {
+        let screen = json!({ "width": width, "height": 844, "deviceScaleFactor": 1, "mobile": false });
+        let media = json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] });
+        for (command, params) in [("setDeviceMetricsOverride", screen), ("setEmulatedMedia", media)] {
+            self.post(
+                "/goog/cdp/execute",
+                json!({ "cmd": format!("Emulation.{command}"), "params": params }),
+            );
+        }
+    }
+
+    /// Types wherever the focus is.
+    pub fn press(&self, keys: &str) {
+        let strokes = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key })));
+        let keyboard = json!({ "type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes) });
+        self.post("/actions", json!({ "actions": [keyboard] }));
+    }
+
+    pub fn has_focus(&self, selector: &str) -> bool {
+        self.evaluate(&format!("document.activeElement.matches({selector:?})")) == true
+    }
+
+    /// Presses Tab until an element has the focus.
+    #[track_caller]
+    pub fn tab_to(&self, selector: &str) {
+        let is_reached = (0..200).any(|_| {
+            self.press(TAB);
+            self.has_focus(selector)
+        });
+        assert!(is_reached, "the keyboard does not reach {selector}");
+    }
+
+    /// Agrees to the page's question, and returns it.
+    pub fn confirm(&self) -> String {
+        let mut reply = http_client().get(format!("{}/alert/text", self.session)).call().unwrap();
+        let question = reply.body_mut().read_to_string().unwrap();
+        self.post("/alert/accept", json!({}));
+        question
+    }
+
+    pub fn reload(&self) {
+        self.post("/refresh", json!({}));
+    }
+
     #[track_caller]
     pub fn wait_for(&self, selector: &str, text: &str) {
         let shows = |one: &String| one.to_lowercase().contains(&text.to_lowercase());
@@ -71,6 +127,7 @@ impl Browser {
 
     #[track_caller]
     pub fn enter(&self, selector: &str, text: &str) {
+        self.act(selector, "clear", json!({}));
         self.act(selector, "value", json!({ "text": text }));
     }
 

@@ -23,12 +23,18 @@ pub struct Watching {
 impl Watching {
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
+        let mut watching = Self::of_json(command);
+        watching.process.wait_for_log("Watching");
+        watching
+    }
+
+    /// Collects the lines of JSON that any command prints.
+    pub fn of_json(command: &mut Command) -> Self {
         let rows = Arc::new(Mutex::new(Vec::new()));
         let shared = rows.clone();
-        let mut process = Process::start_reading(command, move |line| {
+        let process = Process::start_reading(command, move |line| {
             shared.lock().push(serde_json::from_str(line).unwrap());
         });
-        process.wait_for_log("Watching");
         Self { process, rows }
     }
 

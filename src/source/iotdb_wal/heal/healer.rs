@@ -304,7 +304,13 @@ impl Healer {
         let first = times.clone().map(|(from, _)| self.precision.nanos(*from)).min();
         let last = times.map(|(_, to)| self.precision.nanos(*to)).max();
         self.ledger.update(record.gap.id, |record| {
-            record.gap.set_extent(first.zip(last), spans.len(), spans.keys().map(|id| id.path()));
+            let gap = &mut record.gap;
+            let was_unknown = gap.device_count == 0;
+            gap.set_extent(first.zip(last), spans.len(), spans.keys().map(|id| id.path()));
+            if was_unknown && let Some((from, to)) = gap.from.zip(gap.to) {
+                let (device_count, devices) = (gap.device_count, gap.devices.join(", "));
+                warn!(gap = gap.id, %from, %to, device_count, devices, "the gap may lack points of these times and devices");
+            }
         });
         Ok(spans)
     }

@@ -215,7 +215,7 @@ impl KafkaReader {
         }
         client.context().finish(client)?;
         self.subscribe(client)?;
-        info!(group, topics = ?self.settings.topics, "subscribed");
+        info!(group, topics = self.settings.topics.join(", "), "subscribed");
         self.report_health(Ok(()));
         Ok(())
     }
