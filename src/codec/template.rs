@@ -92,7 +92,7 @@ impl Template {
         flow
     }
 
-    /// Renders the columns, with the place of the device's part, that [`Self::write_parts`] has given.
+    /// Renders the rows. `columns`, and the place of the `device` part, come from [`Self::write_parts`].
     #[inline(always)]
     fn render_rows(
         &mut self,
@@ -123,7 +123,9 @@ impl Template {
                     continue;
                 }
                 let Some(name) = names.places.get(*index as usize) else { continue };
-                let (device, name, time) = ((text, device), (names.text.as_slice(), name), (text, &time));
+                let device = (text, device);
+                let name = (names.text.as_slice(), name);
+                let time = (text, &time);
                 // The fast path takes finite numbers and booleans whose ending is known.
                 let assembled_len = ending.as_ref().and_then(|ending| {
                     assembly.put(Parts { device, name, time, ending: (text, ending) }, column, row)

@@ -19,7 +19,7 @@ const TOPICS: [&str; 6] = ["NBIRTH/n", "DBIRTH/n/d", "NDATA/n", "DDATA/n/d", "DD
 static STREAM: LazyLock<DecoderSettings> =
     LazyLock::new(|| stream_with("format = 'sparkplug', rebirth = true"));
 
-/// Restarts the decoder from its checkpoints after each message, as a crash would.
+/// Decodes a session, and restarts the decoder from its checkpoints after each message, as a crash would.
 fn run(mut input: &[u8]) {
     let mut stored = Checkpoints::new();
     while let [topic, len, rest @ ..] = input {

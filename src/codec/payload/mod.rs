@@ -93,7 +93,10 @@ pub fn decode_with(payload: &[u8], out: &mut Decoded, context: &mut dyn Context)
         return Ok(());
     }
     let json = str::from_utf8(json).map_err(unreadable)?;
-    row::decode(json, out).map_or_else(|| decode_any(json, out, context), Ok)
+    if row::decode(json, out).is_some() {
+        return Ok(());
+    }
+    decode_any(json, out, context)
 }
 
 /// The general decoder, which reads every form and words the errors.

@@ -28,7 +28,7 @@ struct Row<'a> {
 /// What the decoder keeps from one message to the next.
 #[derive(Debug, Default)]
 pub(super) struct RowMemory {
-    /// Each list as a batch has it, and its length, by its JSON.
+    /// Maps the JSON of a list of measurements to its encoded form and its number of names.
     lists: BoundedCache<(Vec<u8>, usize), MAX_KNOWN_BYTES>,
     /// A buffer for the row's columns.
     columns: Vec<u8>,

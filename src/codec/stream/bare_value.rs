@@ -1,4 +1,4 @@
-//! Reads a payload that is one bare number, truth or text.
+//! Reads a payload that is one bare number, boolean or text.
 
 use super::Datum;
 use super::json::{is_non_number, without_closing_zeros};
@@ -17,13 +17,13 @@ pub(super) fn row<'a>(payload: &'a [u8], fields: &'a Fields) -> Result<Option<Da
         }
         (None, Some(Text(text))) => ("value".into(), Datum::Scalar(Value::Text(text))),
         (None, None) if is_non_number(text.as_bytes()) => return Ok(None),
-        (None, None) => ("value".into(), by_its_looks(text)),
+        (None, None) => ("value".into(), infer_type(text)),
     };
     Ok(Some(Datum::Struct(vec![member])))
 }
 
 /// Gives a text the type that it suggests.
-fn by_its_looks(text: &str) -> Datum<'_> {
+fn infer_type(text: &str) -> Datum<'_> {
     if text.is_empty() || text == "null" {
         return Datum::Null;
     }

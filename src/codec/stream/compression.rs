@@ -27,7 +27,7 @@ impl Compression {
         }
     }
 
-    /// Returns the compression whose header the bytes begin with. It serves only for advice.
+    /// Guesses the compression from the header that the bytes begin with. The guess serves only for advice.
     pub fn by_header(bytes: &[u8]) -> Option<Self> {
         match bytes {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),

@@ -202,7 +202,8 @@ impl Stream {
         arrival: Micros,
         warnings: &mut PendingWarnings,
     ) -> Option<i128> {
-        let (text, kind): (Cow<'_, str>, _) = match datum {
+        // `number_flags` says whether the text came as a number, and whether it may be taken for one.
+        let (text, number_flags): (Cow<'_, str>, _) = match datum {
             Datum::Instant(nanos) => return Some(*nanos),
             Datum::LocalTime(nanos) => return self.times.local_nanos(*nanos, arrival, warnings),
             Datum::Scalar(Value::Timestamp(timestamp)) => return Some(self.precision.nanos(*timestamp)),
@@ -216,7 +217,7 @@ impl Stream {
             Datum::Cell(text) => (text.into(), (false, true)),
             Datum::Null | Datum::List(_) | Datum::Struct(_) | Datum::Missing(_) => return None,
         };
-        self.times.read(&text, kind, arrival, warnings)
+        self.times.read(&text, number_flags, arrival, warnings)
     }
 
     /// Converts a scalar to a declared type other than DATETIME. Strict validation takes a value of the type's own

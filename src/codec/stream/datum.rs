@@ -22,7 +22,7 @@ pub enum Datum<'a> {
     Cell(String),
     /// Nanoseconds since the epoch, until they are in the stream's unit.
     Instant(i128),
-    /// The same for a time without an offset, until it is in the stream's zone.
+    /// A time without an offset, in nanoseconds, until it is placed in the stream's zone.
     LocalTime(i128),
     /// A declared field that was not sent.
     Missing(&'a FieldType),

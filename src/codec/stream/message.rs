@@ -55,7 +55,8 @@ impl Message<'_> {
             let index = if level < 0 { level.checked_add(count as i64)? } else { level - 1 };
             usize::try_from(index).ok().filter(|index| *index < count)
         };
-        let (first, last) = (index(from)?, index(to)?);
+        let first = index(from)?;
+        let last = index(to)?;
         let start_of = |index: usize| levels().take(index).map(|level| level.len() + 1).sum::<usize>();
         self.topic.get(start_of(first)..start_of(last + 1) - 1).filter(|_| first <= last)
     }
@@ -72,7 +73,7 @@ impl OwnedMessage {
     }
 }
 
-/// What was made of a message by the steps that need state or I/O. With it, reading the rows is pure.
+/// The results of the steps that need state or I/O. Given these, reading a message's rows is pure.
 #[derive(Debug, Clone, Default)]
 pub struct Prepared {
     /// Stands for the message's payload: its unpacked bytes, or the JSON that the stream's script made of them.
@@ -89,7 +90,7 @@ impl Prepared {
         self.payload.as_deref().unwrap_or(message.payload)
     }
 
-    /// Returns about how many bytes it holds.
+    /// Returns about how many bytes the payload and the rows take.
     pub fn size(&self) -> usize {
         let values: usize = self.rows.iter().map(|row| row.tags.len() + row.fields.cost()).sum();
         self.payload.as_ref().map_or(0, Bytes::len) + values * 2 * size_of::<Datum<'_>>()

@@ -57,7 +57,7 @@ pub enum Encoding {
     Delimited(u8),
     /// Any bytes, taken whole as one value.
     Binary,
-    /// A bare number, truth or text.
+    /// A bare number, boolean or text.
     Value,
     /// InfluxDB's line protocol.
     Line,
@@ -84,7 +84,7 @@ pub struct Stream {
     pub unnest: Vec<String>,
     /// The members of `KEY`, each of which gives one node of a row's device.
     pub key: Vec<RowExpression>,
-    /// A `KEY` with commas, read as the name of one field. It wins in a row that has that field.
+    /// A `KEY` with commas, read as the name of one field. In a row with that field, this replaces `key`.
     pub whole_key: Option<RowExpression>,
     pub measurement: Option<RowExpression>,
     pub value: Option<RowExpression>,
@@ -187,7 +187,7 @@ impl Stream {
         Ok(0)
     }
 
-    /// Returns the end of the error for a refused payload, if that looks as if an option would make it readable.
+    /// Returns advice to append to a refused payload's error, if an option might make the payload readable.
     fn advice(&self, payload: &[u8]) -> Option<String> {
         if let Some(compression) = Compression::by_header(payload) {
             return Some(format!("; if it is compressed, set DECOMPRESSION = \"{}\"", compression.name()));

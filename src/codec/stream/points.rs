@@ -17,7 +17,7 @@ use crate::model::{Precision, Value, path};
 /// The name of a point that `VALUE` makes without `MEASUREMENT`.
 const DEFAULT_MEASUREMENT: &str = "value";
 
-/// For how many series of a message an overwritten point is noticed.
+/// The most series of one message that are watched for overwritten points.
 const MAX_WATCHED_SERIES: usize = 10_000;
 
 /// The last point of each series in one message, by the hash of the series.
@@ -152,8 +152,8 @@ impl RowWriter<'_> {
         }
     }
 
-    /// Reports a row that has the series of an earlier one though its tags have other keys or, for a bare value,
-    /// though its topic is another.
+    /// Reports a row that falls into the series of an earlier row from another origin. The origin of a bare
+    /// value is its topic, and that of any other row is the keys of its tags.
     fn check_merge(&mut self, device: &str, name: Option<&str>, row: &Row<'_>) {
         let origin = match self.stream.encoding {
             Encoding::Value => hash(self.message.topic),
@@ -209,13 +209,15 @@ impl RowWriter<'_> {
         }
         self.context.note_own_time(device, timestamp);
         let is_unit_finer = stream.times.unit.nanos() < precision.nanos(1);
-        // Every source's timestamps are checked, but in this unit a count of seconds would pass for a small one.
+        // All sources check their timestamps for a wrong unit. A count of seconds that is read in a finer
+        // unit rounds to so small a timestamp that it passes that check, so it is checked before rounding.
         if is_unit_finer
             && !precision.seems_wrong_for(timestamp)
             && Precision::Ns.seems_wrong_for(Precision::Ns.of_nanos(nanos))
         {
             self.warnings.add(Warning::TimeUnit, 1, || format!("{device} at {timestamp} {precision}"));
         }
+        // Reports two different times of one series that round to the same timestamp.
         if is_unit_finer || nanos != precision.nanos(timestamp) {
             let note = Precision::Ns.of_nanos(nanos);
             let last = self.context.swap_note(hash(("time", device, name)), note.cast_unsigned());

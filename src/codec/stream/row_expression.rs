@@ -10,13 +10,14 @@ use crate::sql::{self, FieldType, Form, SqlError};
 /// An expression over a stream's row and its message.
 #[derive(Debug, Clone, PartialEq)]
 pub struct RowExpression {
-    /// The expression as it was written. A top-level field of this very name wins over what it means.
+    /// The expression as it was written. A top-level field of exactly this name is read in its place, so the
+    /// text is kept as a list of one step.
     text: [String; 1],
     /// What the expression reads.
     inputs: Vec<RowInput>,
-    /// How the result follows from the inputs. `None` if it is the only input.
+    /// How the result follows from the inputs. `None` if the result is simply the only input.
     computation: Option<CompiledExpression>,
-    /// Whether it is a call of `coalesce`, which says that an input may be missing.
+    /// Whether the expression calls `coalesce`, which says that an input may be missing.
     expects_missing: bool,
 }
 

@@ -111,7 +111,8 @@ impl TimeReader {
         warnings: &mut PendingWarnings,
     ) -> Option<i128> {
         let text = text.trim();
-        match if is_number { self.format.read_number(text) } else { self.format.read(text) } {
+        let written = if is_number { self.format.read_number(text) } else { self.format.read(text) };
+        match written {
             Some(WrittenTime::Exact(time)) => Some(time.as_nanosecond()),
             Some(WrittenTime::Local(time)) => self.in_zone(time, arrival, warnings),
             // With a format, a text must be a written time. Anything else may count units since the epoch.

@@ -167,7 +167,8 @@ impl Decoder {
             std::mem::swap(&mut preparer.edge_nodes, &mut edge_nodes);
         }
         std::mem::swap(&mut self.memory.arrivals, &mut arrivals);
-        self.others.insert(std::mem::replace(&mut self.current, lease), (edge_nodes, arrivals));
+        let previous = std::mem::replace(&mut self.current, lease);
+        self.others.insert(previous, (edge_nodes, arrivals));
     }
 
     /// Whether the checkpoints in use are a lease's, which the journal does not keep.
@@ -187,8 +188,9 @@ impl Decoder {
     /// Returns the checkpoints that have changed, which must be stored with the points so far.
     pub fn take_unsaved(&mut self) -> Checkpoints {
         let mut unsaved = self.preparer.as_mut().map(|one| one.edge_nodes.take_unsaved()).unwrap_or_default();
-        unsaved
-            .extend(self.memory.arrivals.take_unsaved().map(|checkpoint| (ARRIVALS_KEY.into(), checkpoint)));
+        if let Some(checkpoint) = self.memory.arrivals.take_unsaved() {
+            unsaved.insert(ARRIVALS_KEY.into(), checkpoint);
+        }
         unsaved
     }
 
@@ -197,7 +199,8 @@ impl Decoder {
         self.preparer.as_mut().map(|one| one.edge_nodes.take_commands()).unwrap_or_default()
     }
 
-    /// Does the steps that a message needs once, before it is decoded. `warnings` holds even if it is refused.
+    /// Does the steps that a message needs once, before it is decoded. `warnings` counts even if the
+    /// message is refused.
     pub(super) fn prepare(
         &mut self,
         message: &Message<'_>,
@@ -212,7 +215,7 @@ impl Decoder {
     }
 
     /// Prepares and decodes a message, for a caller that may block. `take_part` gets nothing unless the whole
-    /// message is readable, and `warnings` holds in any case.
+    /// message is readable, and `warnings` counts in any case.
     pub fn decode(
         &mut self,
         message: &Message<'_>,

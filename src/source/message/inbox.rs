@@ -92,7 +92,7 @@ pub struct Inbox<Ack> {
     pub writer: SourceWriter,
     pub metrics: BrokerMetrics,
     dead_letters: DeadLetters,
-    /// The lock only lends the decoder to a thread, for a message that needs one.
+    /// The decoder, whose lock serves only to lend it to a thread for a message that needs one.
     decoder: Arc<Mutex<Decoder>>,
     precision: Precision,
     /// The setting `max_message_size`.
@@ -108,7 +108,7 @@ pub struct Inbox<Ack> {
     /// The groups that are closed and not yet synced.
     unsynced: AckWindow<Ack>,
     /// Limits the log lines about malformed messages.
-    warnings: Throttle,
+    log_throttle: Throttle,
 }
 
 impl<Ack> Inbox<Ack> {
@@ -134,7 +134,7 @@ impl<Ack> Inbox<Ack> {
             open: OpenGroup::default(),
             open_acks: Vec::new(),
             unsynced: AckWindow::new(),
-            warnings: Throttle::default(),
+            log_throttle: Throttle::default(),
         }
     }
 
@@ -277,14 +277,12 @@ impl<Ack> Inbox<Ack> {
         let Incoming { message, partition_id, .. } = *incoming;
         let payload = prepared.payload_of(&message);
         self.note_last(|last| last.begin(&Message { payload, ..message }));
-        let (times_given, small) = {
-            let mut decoder = self.decoder.lock();
-            let times_given = decoder.times_given();
-            let is_small = payload.len() <= MAX_SMALL_LEN && turn.is_none();
-            (
-                times_given,
-                is_small.then(|| decoder.decode_small(&message, &prepared, &mut self.scratch)).flatten(),
-            )
+        let times_given = self.decoder.lock().times_given();
+        let is_small = payload.len() <= MAX_SMALL_LEN && turn.is_none();
+        let small = if is_small {
+            self.decoder.lock().decode_small(&message, &prepared, &mut self.scratch)
+        } else {
+            None
         };
         let (decoded, prepared) = match small {
             Some(Ok(warnings)) => {
@@ -319,6 +317,7 @@ impl<Ack> Inbox<Ack> {
         prepared: Prepared,
         turn: Turn,
     ) -> anyhow::Result<(Result<PendingWarnings, String>, Prepared)> {
+        // The turn is held until the whole message is decoded.
         let _turn = if turn.is_some() { turn } else { LARGE_MESSAGE_TURN.acquire().await.ok() };
         let partition_id = incoming.partition_id;
         let message = incoming.to_owned();
@@ -391,7 +390,7 @@ impl<Ack> Inbox<Ack> {
             // The reason can quote the payload, at any length.
             let reason = format!("{reason:.200}");
             if let Some(Some(id)) = ids.first()
-                && self.warnings.allows()
+                && self.log_throttle.allows()
             {
                 let topic = if let Origin::Source { topic, .. } = &origin { topic.as_str() } else { "" };
                 warn!(id, topic, reason, "a malformed message is dead-lettered");

@@ -17,11 +17,11 @@ pub struct LastMessage {
     pub payload: Vec<u8>,
     /// The length of the whole payload.
     pub len: usize,
-    /// The first of its points.
+    /// The first of the message's points.
     pub points: Batches,
-    /// Whether it has made more points than those.
+    /// Whether the message has made more points than `points` holds.
     pub has_more_points: bool,
-    /// Why it has become a dead letter, if it has.
+    /// Why the message has become a dead letter, if it has.
     pub refusal: Option<String>,
 }
 

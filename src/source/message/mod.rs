@@ -21,7 +21,7 @@ use crate::codec::stream::sparkplug;
 use crate::metrics::{BrokerMetrics, PendingWarnings, Warning};
 use arrivals::Arrivals;
 
-/// Removes the births of Sparkplug that a dropped stream has stored, as of its writer's next frame.
+/// Removes the Sparkplug births that a dropped stream has stored, as of its writer's next frame.
 pub fn forget_births(context: &mut SourceContext) {
     let saved = context.writer.own_checkpoints(&context.checkpoints);
     for (key, _) in saved.filter(|(key, _)| key.starts_with(sparkplug::KEY_PREFIX)) {

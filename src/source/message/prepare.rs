@@ -17,7 +17,7 @@ use crate::net::MAX_SMALL_LEN;
 pub enum PrepareError {
     /// The message is at fault, and becomes a dead letter.
     Malformed(String),
-    /// Something else is, and the message should be tried again.
+    /// The script or the registry is at fault, and the message should be tried again.
     Unavailable(String),
 }
 
@@ -30,9 +30,9 @@ impl From<String> for PrepareError {
 /// How long the preparation of a message may take.
 #[derive(Clone, Copy)]
 pub enum Patience<'a> {
-    /// It runs on the network thread, and must neither wait nor work for long.
+    /// The preparation runs on the network thread, and must neither wait nor work for long.
     None,
-    /// It has a thread of its own, and may wait until this is cancelled.
+    /// The preparation has a thread of its own, and may wait until this token is cancelled.
     Until(&'a CancellationToken),
 }
 
@@ -41,7 +41,7 @@ pub enum Preparation {
     Ready(Prepared),
     /// The message is one of the protocol's own, and has no readings.
     NoData,
-    /// The message needs more patience. Nothing was changed.
+    /// The message must be prepared on a thread of its own. Nothing was changed.
     Slow {
         /// Whether its preparation takes much more memory than the message does.
         unpacks: bool,
@@ -61,7 +61,7 @@ pub struct Preparer {
 }
 
 impl Preparer {
-    /// `saved` has the source's checkpoints.
+    /// Makes a preparer that goes on from `saved`, the source's checkpoints.
     pub fn new<'a>(
         stream: Arc<StreamDefinition>,
         max_len: usize,
@@ -77,7 +77,7 @@ impl Preparer {
         }
     }
 
-    /// Prepares a message. `warnings` holds even if the message is refused.
+    /// Prepares a message. `warnings` counts even if the message is refused.
     pub fn prepare(
         &mut self,
         message: &Message<'_>,

@@ -54,7 +54,7 @@ pub(super) struct Registry {
     url: SecretUrl,
     schemas: HashMap<u32, Arc<AvroSchema>>,
     kept_len: usize,
-    /// Is made for the first request.
+    /// The HTTP client, which is made for the first request.
     client: Option<reqwest::Client>,
 }
 

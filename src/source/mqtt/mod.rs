@@ -1,7 +1,7 @@
 //! Subscribes to an MQTT broker, in a persistent session.
 //!
 //! `subscriber` keeps the connection, `kuiper` reads the file in which Kuiper names a stream's broker, and `filter`
-//! compares topic filters with a stream.
+//! compares topic filters with a stream. `pace` decides when to read, and `gathering` when to sync.
 
 mod filter;
 mod gathering;

@@ -78,7 +78,7 @@ pub struct Settings {
     pub stream: Option<Arc<StreamDefinition>>,
 }
 
-/// A source keeps to 3.1.1 unless it is told otherwise, since some brokers keep a session for one version only.
+/// Returns the default version, 3.1.1, since some brokers keep a session for one version only.
 fn released_version() -> MqttVersion {
     MqttVersion::V3
 }

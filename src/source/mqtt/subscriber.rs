@@ -59,7 +59,7 @@ pub struct Subscriber {
     wanted: Session,
     /// The session that the broker holds, as of the last SUBACK.
     saved_session: Option<Session>,
-    /// Is marked as done once the first attempt to subscribe has ended, either way.
+    /// The signal that the first attempt to subscribe has ended, either way.
     first_attempt: FirstAttempt,
     /// Whether the last SUBACK refused a subscription.
     refused: bool,
@@ -94,7 +94,7 @@ impl Subscriber {
     /// synced and acknowledged.
     pub async fn run(mut self, stop: CancellationToken) {
         let mut backoff = net::backoff();
-        let warnings = Throttle::default();
+        let log_throttle = Throttle::default();
         for attempts in 1.. {
             let began = Instant::now();
             let outcome = self.run_connection(&stop).await;
@@ -110,7 +110,7 @@ impl Subscriber {
             let Some(dialer) = self.dialers.pop_front() else { return };
             let cause = format!("{cause:#}");
             self.inbox.metrics.source.last_error.set(&cause);
-            if warnings.allows() {
+            if log_throttle.allows() {
                 warn!(broker = %dialer.broker, cause, "not connected to the broker; trying again");
             }
             self.dialers.push_back(dialer);

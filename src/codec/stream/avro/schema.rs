@@ -25,7 +25,7 @@ pub(super) enum AvroType {
     Date,
     /// A timestamp in this unit.
     Instant(Precision),
-    /// The same without an offset.
+    /// A timestamp without an offset, in this unit.
     LocalTime(Precision),
     Enum(Vec<String>),
     Array(Box<AvroType>),

@@ -2,7 +2,7 @@
 //!
 //! [`EdgeNodes`] follows each edge node's births, deaths and sequence numbers, and does no I/O: its owner stores the
 //! changes and publishes the requests. `protobuf` and `topic` read a message, `metrics` and `values` make its rows,
-//! and `store` and `birth` remember.
+//! and `store` and `birth` keep the nodes' sessions and births.
 
 mod birth;
 mod metrics;
@@ -35,7 +35,7 @@ const BD_SEQ: &str = "bdSeq";
 const REBIRTH: &str = "Node Control/Rebirth";
 /// The `uuid` of a payload whose `body` is another payload, compressed.
 const COMPRESSED: &str = "SPBV1.0_COMPRESSED";
-/// A `seq` that is this far ahead, of the 256 that there are, is nearer if it is taken to be behind.
+/// Half of the 256 values of `seq`. A `seq` that is this far ahead is more likely to be behind.
 const HALF_OF_SEQ: u8 = 128;
 /// The least time between two requests for one node's rebirth.
 const REBIRTH_INTERVAL: Micros = 10_000_000;
@@ -45,9 +45,9 @@ const REBIRTH_INTERVAL: Micros = 10_000_000;
 pub enum Delivery {
     #[default]
     First,
-    /// The broker marks it as a repeat.
+    /// The broker marks the message as a repeat.
     Repeated,
-    /// It is a dead letter that an operator sends again.
+    /// The message is a dead letter that an operator sends again.
     Resent,
 }
 
@@ -56,7 +56,7 @@ pub enum Content {
     Rows(Vec<Row<'static>>),
     /// A command or a host's state, which is not a reading.
     NoData,
-    /// It unpacks to more than it may. Nothing was changed.
+    /// The payload unpacks to more than the limit. Nothing was changed.
     TooLarge,
 }
 
@@ -66,7 +66,7 @@ pub struct Command {
     pub payload: Vec<u8>,
 }
 
-/// The edge nodes that a stream has heard from.
+/// The edge nodes whose messages a stream has read.
 #[derive(Default)]
 pub struct EdgeNodes {
     store: NodeStore,
@@ -90,7 +90,7 @@ impl EdgeNodes {
         std::mem::take(&mut self.commands)
     }
 
-    /// Reads a message, whose payload is `bytes`. `warnings` holds even if the message is refused.
+    /// Reads a message, whose payload is `bytes`. `warnings` counts even for a refused message.
     pub fn read(
         &mut self,
         message: &Message<'_>,
@@ -105,12 +105,12 @@ impl EdgeNodes {
             return Ok(Content::TooLarge);
         };
         let id = topic.node_id();
-        let mut reading =
-            Reading { store: &mut self.store, topic, id: &id, budget, warnings, needs_birth: false };
+        let mut reader =
+            MessageReader { store: &mut self.store, topic, id: &id, budget, warnings, needs_birth: false };
         // Only Kafka's messages have keys, and Kafka does not mark its repeats.
         let may_be_repeat = delivery == Delivery::Repeated || message.key.is_some();
-        let rows = reading.take(payload, delivery, may_be_repeat);
-        if reading.needs_birth {
+        let rows = reader.take(payload, delivery, may_be_repeat);
+        if reader.needs_birth {
             self.ask_for_rebirth(&topic, &id, message.arrival);
         }
         rows.map(Content::Rows)
@@ -142,15 +142,18 @@ fn unpacked(bytes: &Bytes, max_len: usize, budget: &mut Budget) -> Result<Option
     if payload.uuid != COMPRESSED {
         return Ok(Some(payload));
     }
-    let names_gzip = |metric: &Metric| matches!(&metric.value, Some(MetricValue::Text(name)) if name.eq_ignore_ascii_case("gzip"));
+    let names_gzip = |metric: &Metric| match &metric.value {
+        Some(MetricValue::Text(name)) => name.eq_ignore_ascii_case("gzip"),
+        _ => false,
+    };
     let compression =
         if payload.metrics.iter().any(names_gzip) { Compression::Gzip } else { Compression::Zlib };
     let inner = compression.unpack(&payload.body, max_len)?;
     inner.map(|inner| protobuf::decode(&inner.into(), budget)).transpose()
 }
 
-/// The reading of one message.
-struct Reading<'a> {
+/// Reads one message, and applies it to its edge node's session and births.
+struct MessageReader<'a> {
     store: &'a mut NodeStore,
     topic: Topic<'a>,
     /// The edge node's key in `store`.
@@ -161,7 +164,8 @@ struct Reading<'a> {
     needs_birth: bool,
 }
 
-impl Reading<'_> {
+impl MessageReader<'_> {
+    /// Updates the node's session by the message, and returns the message's rows.
     fn take(
         &mut self,
         payload: Payload,
@@ -180,7 +184,10 @@ impl Reading<'_> {
                 }
                 Vec::new()
             }
-            _ => self.follow_sequence(&payload, delivery, may_be_repeat).map(|()| Vec::new())?,
+            _ => {
+                self.follow_sequence(&payload, delivery, may_be_repeat)?;
+                Vec::new()
+            }
         };
         match kind {
             MessageType::Birth => {
@@ -198,7 +205,7 @@ impl Reading<'_> {
         Ok(rows)
     }
 
-    /// Reads the metrics of a birth, and remembers it, or those of data.
+    /// Reads the message's metrics into rows. If the message is a birth, stores what it declares.
     fn metrics(&mut self, payload: Payload) -> Result<Vec<Row<'static>>, String> {
         let mut reader = if self.topic.kind == MessageType::Birth {
             MetricReader::for_birth(self.topic, &mut self.budget)

@@ -18,7 +18,7 @@ const MAX_STORED_LEN: usize = 16 << 20;
 /// What a key and a session are counted as, beside the names in the key.
 const ENTRY_LEN: usize = 64;
 
-/// Where an edge node's messages have come to.
+/// The state of an edge node's session, as of its last message.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Session {
     /// The `bdSeq` of the node's birth, which its death must have.

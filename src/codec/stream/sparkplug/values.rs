@@ -28,7 +28,7 @@ const ARRAY_OFFSET: u32 = 21;
 /// What became of a metric's value.
 pub(super) enum Converted {
     Value(Datum<'static>),
-    /// The type makes no point, as a table does not.
+    /// The type is a table, which makes no point.
     Unsupported,
     /// The value is not of the type.
     Mismatch,
@@ -74,15 +74,15 @@ fn whole(bits: u64, datatype: u32) -> Option<Datum<'static>> {
     }))
 }
 
-/// Unpacks an array whose items have the type `item`. Numbers are little-endian, truths are bits after their count,
-/// and each text ends with a zero.
+/// Unpacks an array whose items have the type `item`. Numbers are little-endian, booleans are bits after
+/// their count, and each text ends with a zero.
 fn array(bytes: &[u8], item: u32, budget: &mut Budget) -> Result<Option<Datum<'static>>, String> {
     let width = match item {
         INT8 | UINT8 => 1,
         INT16 | UINT16 => 2,
         INT32 | UINT32 | FLOAT => 4,
         INT64 | UINT64 | DOUBLE | DATETIME => 8,
-        BOOLEAN => return truths(bytes, budget),
+        BOOLEAN => return booleans(bytes, budget),
         STRING => {
             budget.spend(bytes.iter().filter(|byte| **byte == 0).count() + bytes.len() / BYTES_PER_VALUE)?;
             let Ok(texts) = str::from_utf8(bytes) else { return Ok(None) };
@@ -107,8 +107,8 @@ fn array(bytes: &[u8], item: u32, budget: &mut Budget) -> Result<Option<Datum<'s
     Ok(items.collect::<Option<_>>().map(Datum::List))
 }
 
-/// Unpacks an array of truths, whose first is in the highest bit.
-fn truths(bytes: &[u8], budget: &mut Budget) -> Result<Option<Datum<'static>>, String> {
+/// Unpacks an array of booleans, whose first is in the highest bit.
+fn booleans(bytes: &[u8], budget: &mut Budget) -> Result<Option<Datum<'static>>, String> {
     let Some((count, bits)) = bytes.split_first_chunk() else { return Ok(None) };
     let count = u32::from_le_bytes(*count) as usize;
     budget.spend(count)?;

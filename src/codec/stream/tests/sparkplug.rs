@@ -28,7 +28,7 @@ fn template(name: &str, metrics: Vec<Metric>) -> Metric {
     Metric { name: name.into(), datatype: 19, value, ..Metric::default() }
 }
 
-/// The payload's time is 100 more than its `seq`.
+/// Encodes a payload, whose time is 100 more than its `seq`.
 fn payload(seq: u64, metrics: Vec<Metric>) -> Vec<u8> {
     Payload { timestamp: Some(100 + seq), seq: Some(seq % 256), metrics, ..Payload::default() }
         .encode_to_vec()
