@@ -8,7 +8,7 @@ const SENDS_BEFORE_RAISING: usize = 32;
 pub struct Ceiling {
     pub batch_size: usize,
     max_batch_size: usize,
-    /// The current ceiling, between the two.
+    /// The current ceiling, from `batch_size` to `max_batch_size`.
     points: usize,
     sends_before_raising: usize,
 }

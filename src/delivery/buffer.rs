@@ -120,7 +120,7 @@ pub struct QueueBuffer {
     /// Whether the sender has ended, so that the queue takes no more points.
     is_closed: bool,
     /// The time of each device's last row, by the checksum of the device and its measurements.
-    /// It is kept only where timestamps are rounded.
+    /// The map is filled only where timestamps are rounded.
     last_rows: HashMap<u32, i64>,
     /// The allocation that the sink's memory has on record for this queue.
     recorded: Allocation,
@@ -268,8 +268,11 @@ impl QueueBuffer {
 
     /// Lowers a number of points, so that none after the first run is of a partition that has left.
     fn before_revoked(&self, max_points: usize) -> usize {
+        if !self.has_leases {
+            return max_points;
+        }
         let mut points = 0;
-        for run in self.runs.iter().take_while(|_| self.has_leases) {
+        for run in &self.runs {
             if points >= max_points {
                 break;
             }

@@ -5,7 +5,7 @@ use crate::sink::Failure;
 
 /// How often a message is sent again after an unsure failure. With the back-off, that is about half a minute.
 const MAX_UNSURE_SENDS: usize = 12;
-/// The same for a lone point, once such a failure has lasted and its cause is being searched for.
+/// How often a lone point is sent again, once an unsure failure has lasted and its cause is searched for.
 const MAX_UNSURE_SENDS_IN_SEARCH: usize = 2;
 /// How many messages must be accepted after hang-ups, before a longer one is tried.
 const SENDS_BEFORE_GROWING: usize = 1000;
@@ -33,7 +33,8 @@ pub struct RetryState {
     /// The most points in the next message. It halves on a refusal, and doubles again with each success.
     limit: usize,
     ceiling: Ceiling,
-    /// The points of a message that has failed. It is sent again as it was, so that a receiver can recognise it.
+    /// The number of points in a message that has failed. That message is sent again as it was, so that a
+    /// receiver can recognise it.
     repeat: Option<usize>,
     /// Whether the limit has been halved since a point was last settled.
     has_halved: bool,
@@ -43,7 +44,7 @@ pub struct RetryState {
     unsure_sends: usize,
     /// How many of the queue's first points were in a message whose unsure failure has lasted.
     suspects: usize,
-    /// The receiver has hung up since a point was last settled.
+    /// Whether the receiver has hung up since a point was last settled.
     has_hung_up: bool,
     sends_before_growing: usize,
 }
@@ -83,6 +84,7 @@ impl RetryState {
         (action, Self { repeat: is_repeated.then_some(points), has_halved, ..next })
     }
 
+    /// Chooses the action and the next limit. [`Self::decide`] adds whether the message is repeated.
     fn decide_on_limit(self, result: Result<(), &Failure>, points: usize, is_slow: bool) -> (Action, Self) {
         let has_grown = points > self.ceiling.batch_size && self.limit > self.ceiling.batch_size;
         match result {

@@ -142,8 +142,8 @@ impl Sender {
         drop(message);
         self.watch_batch_size(&attempt, history.retry.limit(), &mut history.behind_since);
         let settled = if let Attempt::Settled(points) = attempt { points } else { 0 };
-        self.queue.route.metrics.retried.inc_by((points - settled) as u64);
         let route = &self.queue.route;
+        route.metrics.retried.inc_by((points - settled) as u64);
         self.queue.release(|buffer| {
             match &attempt {
                 Attempt::Failed(failure) => buffer.traced.fail(route, points, failure.cause()),

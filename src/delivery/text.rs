@@ -69,7 +69,8 @@ impl QueueText {
             front.extend_from_slice(self.back.get(self.back_start..self.back_start + missing)?);
             self.drop_from_back(missing);
         }
-        let (opening, closing) = (self.front_start.checked_sub(1)?, self.front_start + len - 1);
+        let opening = self.front_start.checked_sub(1)?;
+        let closing = self.front_start + len - 1;
         *front.get_mut(opening)? = b'[';
         *front.get_mut(closing)? = b']';
         self.closed_at = Some(closing);
@@ -78,8 +79,8 @@ impl QueueText {
         Some(self.front.slice(opening..=closing))
     }
 
-    /// Takes the front out, with the last message's bracket a comma again. It is copied only if a sink still holds
-    /// that message.
+    /// Takes the front out, with the last message's bracket a comma again. The front is copied only if a sink
+    /// still holds that message.
     fn reclaim_front(&mut self) -> BytesMut {
         let mut front = BytesMut::from(std::mem::take(&mut self.front));
         if let Some(bracket) = self.closed_at.take().and_then(|at| front.get_mut(at)) {

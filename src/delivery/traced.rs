@@ -9,10 +9,10 @@ use crate::trace::{Step, StepKind, Subject};
 /// A traced point in a queue.
 #[derive(Debug)]
 struct TracedPoint {
-    /// How many points the queue had taken before it.
+    /// How many points the queue had taken before this one.
     number: u64,
     subject: Subject,
-    /// Whether a failed send has been recorded for it. Its retries are not.
+    /// Whether a failed send has been recorded for the point. Only the first failure is recorded.
     has_failed: bool,
 }
 
@@ -39,17 +39,14 @@ impl TracedPoints {
         }
         let columns = Vec::from_iter(batch.flagged_columns(&traced));
         for (place, cell) in cells {
-            let (row, column) = (cell as usize / columns.len(), cell as usize % columns.len());
+            let row = cell as usize / columns.len();
+            let column = cell as usize % columns.len();
             if let Some((column, true)) = columns.get(column)
                 && let Some(subject) = Subject::at(batch, column, row, precision)
             {
                 let text = format!("the point is queued for the sink {}", route.name.sink);
-                if !route.metrics.tracer.record(&Step::new(
-                    StepKind::Queued,
-                    &route.name.trigger,
-                    subject.clone(),
-                    text,
-                )) {
+                let step = Step::new(StepKind::Queued, &route.name.trigger, subject.clone(), text);
+                if !route.metrics.tracer.record(&step) {
                     return;
                 }
                 self.points.push_back(TracedPoint {
@@ -80,7 +77,8 @@ impl TracedPoints {
     /// Records that a send of the queue's first `count` points has failed.
     pub fn fail(&mut self, route: &Route, count: usize, cause: &str) {
         for point in self.points.iter_mut().take_while(|point| point.number < self.popped + count as u64) {
-            if !std::mem::replace(&mut point.has_failed, true) {
+            if !point.has_failed {
+                point.has_failed = true;
                 let text =
                     format!("a send to the sink {} has failed, and the point is kept", route.name.sink);
                 let step = Step::new(StepKind::Failed, &route.name.trigger, point.subject.clone(), text);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::dispatcher::Dispatcher;
 use crate::lease::{DeliveryProgress, DeliveryView};
 
-/// The dispatcher, until delivery has ended.
+/// Gives leases access to the dispatcher, until delivery has ended.
 pub struct DispatcherView(pub Weak<Mutex<Dispatcher>>);
 
 impl DeliveryView for DispatcherView {

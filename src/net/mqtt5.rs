@@ -141,7 +141,8 @@ pub(super) fn write(packet: Packet, out: &mut BytesMut) -> Result<(), MqttError>
             v5::Packet::Connect(request, None, login)
         }
         Packet::Publish(Publish { dup, qos, retain, topic, pkid, payload }) => {
-            let (qos, topic) = (qos_of(qos), topic.into());
+            let qos = qos_of(qos);
+            let topic = topic.into();
             v5::Packet::Publish(v5::Publish { dup, qos, retain, topic, pkid, payload, properties: None })
         }
         Packet::Subscribe(subscribe) => {
@@ -216,7 +217,8 @@ pub(super) fn read(first_byte: u8, mut body: Bytes) -> Result<Translated, MqttEr
             let qos = rumqttc::qos((first_byte >> 1) & 3)?;
             let pkid = if qos == QoS::AtMostOnce { 0 } else { body.try_get_u16().map_err(malformed)? };
             properties_len = skip_properties(&mut body)?;
-            let (dup, retain) = (first_byte & 8 != 0, first_byte & 1 != 0);
+            let dup = first_byte & 8 != 0;
+            let retain = first_byte & 1 != 0;
             Packet::Publish(Publish { dup, qos, retain, topic, pkid, payload: body })
         }
         kind @ 4..=7 => {

@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
+/// A TCP stream that the runtime either watches, or leaves alone until its next use.
 pub enum PausableStream {
     Watched(TcpStream),
     Paused(std::net::TcpStream),
@@ -26,6 +27,7 @@ impl PausableStream {
         };
     }
 
+    /// Has the runtime watch the socket again, and returns the stream.
     fn watched(&mut self) -> io::Result<Pin<&mut TcpStream>> {
         *self = match std::mem::replace(self, Self::Closed) {
             Self::Paused(stream) => Self::Watched(TcpStream::from_std(stream)?),

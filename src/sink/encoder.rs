@@ -16,7 +16,7 @@ pub enum Encoder {
     /// Plain values with their types: [`super::Message::batches`] gives columns, and
     /// [`super::Message::typed_points`] single points.
     Typed,
-    /// The same, and scripts' statements, which only `typed_points` gives.
+    /// Plain values and scripts' statements, which only `typed_points` gives.
     TypedWithStatements,
     /// Plain values and deletes, with their devices' layouts, which only `typed_points` gives.
     TypedWithDeletes,
@@ -50,7 +50,7 @@ impl Encoder {
         }
     }
 
-    /// Whether it encodes changes of this kind, and does not leave them out.
+    /// Whether this encoder writes changes of this kind, and does not leave them out.
     pub fn takes(self, kind: Kind) -> bool {
         let has_changes = self.json_format() == Some(Format::Changes);
         match kind {

@@ -21,9 +21,9 @@ pub struct Message {
     pub max_len: usize,
     /// The trigger's path, for a sink that applies deletes. `None` if the trigger is gone.
     pub trigger_path: Option<Arc<PathSet>>,
-    /// The lease that each alert came under. It is empty for points, and where no source has leases.
+    /// The lease that each alert came under. The list is empty for points, and where no source has leases.
     pub leases: Vec<Option<Arc<Lease>>>,
-    /// Tells this message from others with the same content. It stays the same for a retry.
+    /// A number that tells this message from others with the same content, and stays the same for a retry.
     pub origin: u64,
     pub notes: Mutex<SendNotes>,
     /// The encoded points between brackets, with commas between them. For JSON that is the array to send.

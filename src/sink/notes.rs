@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Message, Turn};
 
-/// The identity of one request or publish of a message. It is the same when the message is sent again.
+/// The identity of one request or publish of a message, which stays the same when the message is sent again.
 pub type PartId = [u8; 16];
 
 /// The notes that go with a [`Message`].
@@ -21,7 +21,7 @@ pub struct SendNotes {
     pub longest_answer: Option<Duration>,
     /// How many items lacked a placeholder's value, and an example.
     pub missing: Option<(u64, String)>,
-    /// What was sent and answered, with secrets masked. It is kept only for `check --send`.
+    /// What was sent and answered, with secrets masked. Only `check --send` keeps a transcript.
     pub transcript: Option<Vec<String>>,
 }
 

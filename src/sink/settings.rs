@@ -30,7 +30,8 @@ pub struct SinkType {
     pub keys: fn() -> Keys,
     /// The values that `format` may have. Empty if the sink has only one form of message.
     pub formats: &'static [MessageFormat],
-    /// The kind of database that it can write to, if any. [`SinkConfig::database`] says whether one sink does.
+    /// The kind of database that this type can write to, if any. [`SinkConfig::database`] says whether one
+    /// sink does.
     pub database: Option<Database>,
 }
 
@@ -234,7 +235,7 @@ impl SinkSettings {
         self.encoder.json_format() == Some(Format::Alerts)
     }
 
-    /// Whether it can be given changes of this kind.
+    /// Whether the sink can be given changes of this kind.
     pub fn takes(&self, kind: Kind) -> bool {
         self.encoder.takes(kind)
     }

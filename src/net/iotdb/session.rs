@@ -41,7 +41,7 @@ pub struct Session {
     max_request_len: usize,
     /// The database that a session of the table model uses.
     database: Option<String>,
-    /// Set during a call, and left set by one that broke off or was cancelled.
+    /// Whether a call is under way, has broken off or was cancelled.
     is_broken: bool,
 }
 
@@ -226,7 +226,7 @@ impl Session {
         self.command("insertTablets", as_lists::<6>(fields, tablets)).await
     }
 
-    /// Writes the same as [`Self::insert_tablets`], row by row in one request.
+    /// Writes tablets as [`Self::insert_tablets`] does, but row by row in one request.
     pub async fn insert_records(&mut self, tablets: &[Tablet<'_>]) -> Result<(), IotdbError> {
         let mut records = Vec::new();
         for tablet in tablets {
@@ -328,7 +328,7 @@ fn explain_first_reply(error: IotdbError) -> IotdbError {
     }
 }
 
-/// Decodes a reply that has a status in its first field, and fails if that does.
+/// Decodes a reply that has a status in its first field, and fails unless that status is a success.
 fn checked(reply: &[u8]) -> Result<Thrift<'_>, IotdbError> {
     let reply = thrift::decode_reply(reply)?;
     check_status(reply.field(1).ok_or_else(|| IotdbError::malformed("it has no status"))?)?;

@@ -85,7 +85,7 @@ impl Tablet<'_> {
                 for cells in column.cells.chunks(8) {
                     out.push(cells.iter().rfold(0, |bits, cell| bits << 1 | u8::from(cell.is_none())));
                 }
-                // Eight rows take two bytes.
+                // IoTDB's bitmap has one byte more if the number of rows is a multiple of eight.
                 out.resize(end, 0);
             }
         }

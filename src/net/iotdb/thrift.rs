@@ -160,7 +160,8 @@ pub fn decode_reply(message: &[u8]) -> Result<Thrift<'_>, IotdbError> {
         return Err(IotdbError::malformed("it is not in Thrift's binary protocol"));
     }
     let method = String::from_utf8_lossy(decoder.reader.prefixed()?);
-    let _sequence_number = decoder.reader.u32()?;
+    // The sequence number is skipped, since a session makes one call at a time.
+    decoder.reader.u32()?;
     let fields = decoder.fields(0)?;
     match fields.into_iter().next() {
         Some((0, result)) if kind == REPLY => Ok(result),

@@ -32,7 +32,8 @@ pub struct TsBlock<'a> {
 pub fn decode(bytes: &[u8]) -> Result<TsBlock<'_>, IotdbError> {
     let mut decoder = Decoder { reader: Reader::new(bytes), cells_left: MAX_CELLS };
     let width = decoder.reader.u32()? as usize;
-    let _types = decoder.reader.take(width)?;
+    // The columns' types are skipped, since the query's reply names them.
+    decoder.reader.take(width)?;
     let rows = decoder.reader.u32()? as usize;
     let time_encoding = decoder.reader.u8()?;
     let encodings = decoder.reader.take(width)?;

@@ -63,7 +63,7 @@ struct AlertPoster {
     /// The store with the sink's name, set when the sink starts. The lock makes changes reach the store and
     /// `active` in the same order.
     store: Arc<OnceLock<NamedStore>>,
-    /// Has the annotations with the present readings. It is set when the sink starts.
+    /// The firing alerts, whose annotations have the present readings. This is set when the sink starts.
     firing: OnceLock<FiringAlerts>,
 }
 
@@ -117,12 +117,17 @@ impl AlertPoster {
         });
         if !expired.is_empty() || !alerts.is_empty() {
             let (sink, store) = locked_store.clone();
-            let mut own = Vec::new();
+            let mut to_remove = expired;
+            let mut to_store = Vec::new();
             for (number, alert) in alerts.iter().enumerate() {
                 let has_lease = leases.get(number).is_some_and(Option::is_some);
-                if has_lease { &mut expired } else { &mut own }.push(alert.clone());
+                if has_lease {
+                    to_remove.push(alert.clone());
+                } else {
+                    to_store.push(alert.clone());
+                }
             }
-            tokio::task::spawn_blocking(move || store.save_alerts(&sink, &expired, &own)).await??;
+            tokio::task::spawn_blocking(move || store.save_alerts(&sink, &to_remove, &to_store)).await??;
             self.put_all(alerts, leases);
         }
         Ok(self.active.borrow().version)

@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// A longer body is compressed on a thread of its own, since on the sender's it would delay other sinks.
+/// The longest body that is compressed on the sender's thread. A longer one would delay other sinks there.
 const MAX_INLINE_LEN: usize = 32 << 10;
 
 /// The values of the key `compression`.
@@ -30,6 +30,7 @@ impl Compression {
         }
     }
 
+    /// Compresses a body, on a thread of its own if the body is long.
     pub async fn pack(self, body: Bytes) -> io::Result<Bytes> {
         if self == Self::None || body.len() <= MAX_INLINE_LEN {
             return self.pack_here(body);
@@ -37,6 +38,7 @@ impl Compression {
         tokio::task::spawn_blocking(move || self.pack_here(body)).await?
     }
 
+    /// Compresses a body on the calling thread.
     fn pack_here(self, body: Bytes) -> io::Result<Bytes> {
         Ok(match self {
             Self::None => body,

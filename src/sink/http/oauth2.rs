@@ -114,7 +114,7 @@ struct Token {
     header: HeaderValue,
     renew_at: Instant,
     expires_at: Instant,
-    /// A 401 before this time does not cause a renewal. That is so while a token that replaced a refused one
+    /// The time before which a 401 causes no renewal. This is set while a token that replaced a refused one
     /// has not been accepted itself.
     keep_until: Option<Instant>,
 }
@@ -214,6 +214,7 @@ impl Tokens {
         Ok(state.token.insert(Token { keep_until, ..fetched? }).header.clone())
     }
 
+    /// Asks the issuer for a token.
     async fn fetch(&self) -> Result<Token, Failure> {
         let (headers, form) = self.settings.request();
         let _turn = self.issuer.turn().await;

@@ -109,8 +109,8 @@ impl HttpSink {
         if reply.status.is_success() { Ok(()) } else { Err(self.failure(&reply, &logins)) }
     }
 
-    /// Waits for a turn under the rate limit and in the pool, and makes a request. Only then does its timeout
-    /// begin. Returns the reply, and the OAuth 2 login that it was made with.
+    /// Waits for a turn under the rate limit and in the pool, and makes a request. The timeout begins after
+    /// those waits. Returns the reply, and the OAuth 2 login that the request was made with.
     async fn post(&self, request: &Request<'_>) -> Result<(Reply, Option<HeaderValue>), Failure> {
         let message = request.message;
         let mut turn = message.notes.lock().turn.take();

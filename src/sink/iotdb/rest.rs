@@ -21,7 +21,7 @@ const TYPE_CLASH: u32 = 507;
 /// IoTDB's code for a request that is aligned where its device is not, or the reverse.
 const WRONG_ALIGNMENT: u32 = 609;
 
-/// The sink's settings, whose keys are the same as an `http` sink's.
+/// The sink's settings, which are those for reaching any HTTP server.
 #[derive(Debug, PartialEq)]
 pub struct Settings(http::Settings);
 

@@ -1,4 +1,4 @@
-//! Tells the failures of IoTDB's that are a point's from those that are the server's.
+//! Classifies IoTDB's failures: a point is to blame for some, and the server for others.
 
 use std::fmt::Display;
 
@@ -20,7 +20,8 @@ pub fn failure_of_call(error: &IotdbError, server: &dyn Display) -> Failure {
     }
 }
 
-/// Only a code that is known to be about the data refuses a point. Any other is waited out.
+/// Classifies one status. Only a code that is known to be about the data refuses a point. Any other is
+/// waited out.
 fn failure_of_status(status: &Status, server: &dyn Display) -> Failure {
     let Status { code, message } = status;
     if let Some(failure) = failure_of_the_server(message, server) {

@@ -19,7 +19,7 @@ pub(super) type Error = managed::PoolError<MqttError>;
 pub(super) struct PoolKey {
     pub broker: Broker,
     pub version: MqttVersion,
-    /// Without one, each connection draws an id of its own.
+    /// The configured client id. Without one, each connection draws an id of its own.
     pub client_id: Option<String>,
     pub keep_alive: Duration,
 }

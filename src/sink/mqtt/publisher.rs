@@ -16,8 +16,8 @@ const MAX_IN_FLIGHT: usize = 10;
 
 /// One pooled connection.
 pub(super) struct Publisher {
-    /// `None` once the connection is spent. A send takes it out, so one that fails or is cancelled midway
-    /// closes it, and no late acknowledgement can be taken for the next send's.
+    /// The connection, or `None` once it is spent. A send takes the connection out, so a send that fails or
+    /// is cancelled midway closes it, and no late acknowledgement can be taken for the next send's.
     connection: Arc<Mutex<Option<Connection>>>,
     pub terms: BrokerTerms,
 }

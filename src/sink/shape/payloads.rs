@@ -38,7 +38,7 @@ pub struct Payloads<'a, Target> {
 }
 
 impl<'a, Target: Clone + Eq + Hash> Payloads<'a, Target> {
-    /// `in_target` are the names of the placeholders by which the targets differ.
+    /// Begins a message's payloads. `in_target` names the placeholders by which the targets differ.
     pub fn new<'b>(
         shape: &'a Shape,
         message: &'a Message,
@@ -111,7 +111,8 @@ impl<'a, Target: Clone + Eq + Hash> Payloads<'a, Target> {
             opening.push(b'[');
         }
         if let Some(example) = item.missing() {
-            self.missing.get_or_insert((0, example)).0 += 1;
+            let (count, _) = self.missing.get_or_insert((0, example));
+            *count += 1;
         }
     }
 

@@ -20,12 +20,14 @@ struct Delete<'a> {
     point: &'a TypedPoint<'a>,
     from: i64,
     to: i64,
+    /// The tags that must not be null, numbered from 1.
     not_null: Vec<usize>,
     /// The trigger's path, if the delete reaches beyond it.
     narrowed_to: Option<&'a PathSet>,
 }
 
 impl NativeSink {
+    /// Applies one delete in either data model. `precision` is the server's unit of time.
     pub(super) async fn delete(
         &self,
         point: &TypedPoint<'_>,

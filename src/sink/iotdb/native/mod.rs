@@ -132,14 +132,17 @@ impl NativeSink {
         self.write(gathered).await
     }
 
+    /// Writes gathered points: first those of the tree model, and then those of tables.
     async fn write(&self, gathered: Gathered<'_>) -> Result<(), WriteError> {
-        // One request has tablets that are all aligned or all not. Only those of logic and brokers may be converted.
+        // One request has tablets that are all aligned or all not. Only the untyped ones, which come from
+        // logic and brokers, may be converted to their series' types.
         let mut unaligned = Vec::new();
         let mut aligned = Vec::new();
         let mut untyped = Vec::new();
         let mut of_tables = TableTablets::default();
         for device in gathered.devices {
-            match (self.tables.find(&self.pool, device.path, device.layout).await?, device.layout) {
+            let table = self.tables.find(&self.pool, device.path, device.layout).await?;
+            match (table, device.layout) {
                 (Some(table), _) => of_tables.add(&table, device),
                 (None, Layout::Aligned) => aligned.extend(tree_tablets(device, true)),
                 (None, Layout::Unknown) => untyped.extend(tree_tablets(device, false)),
@@ -166,7 +169,8 @@ impl NativeSink {
         Ok(())
     }
 
-    /// Writes tablets in one request, or one by one if a device has another alignment or a series another type.
+    /// Writes tablets in one request, or one by one if a device has another alignment or a series another
+    /// type. With `may_convert`, a DOUBLE that clashes with its series is written as that series' type.
     async fn write_tree(&self, mut tablets: Vec<Tablet<'_>>, may_convert: bool) -> Result<(), IotdbError> {
         let mut session = self.pool.get(Model::Tree).await?;
         let is_short = |tablet: &Tablet<'_>| tablet.times.len() <= MAX_RECORD_ROWS;

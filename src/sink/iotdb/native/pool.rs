@@ -24,7 +24,8 @@ impl Manager for Sessions {
     }
 }
 
-/// A send has one session at a time, so that it never waits for itself.
+/// One sink's sessions for both data models. A send must hold only one session at a time, or it could wait
+/// for itself.
 pub struct SessionPool {
     pub server: Server,
     tree: Pool<Sessions>,

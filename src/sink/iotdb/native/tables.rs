@@ -86,6 +86,7 @@ impl Tables {
         Ok(Some((name, nodes.collect())))
     }
 
+    /// Whether the server has this database in the table model, and not also in the tree model.
     async fn has_database(&self, pool: &SessionPool, database: &str) -> Result<bool, IotdbError> {
         let has = |schema: &ServerSchema| schema.databases.iter().any(|known| known == database);
         if let Some(schema) =
@@ -121,6 +122,7 @@ impl Tables {
         Ok(columns)
     }
 
+    /// Records the order of a table's tags at the source, for [`Self::sort_as_at_source`].
     fn remember_tags(&self, table: &TableName, names: &[String]) {
         let mut known = self.at_source.lock();
         if known.len() >= MAX_TABLES {
