@@ -41,7 +41,8 @@ pub struct StageInstance {
     /// Present while the stage is set aside, which means that it does not run but keeps its state and
     /// backlog.
     set_aside: Option<SetAsideGuard>,
-    /// The reason why the state could not be migrated to the next definition, or a lease's not be restored.
+    /// The reason why the state could not be migrated to the next definition, or why a lease's state could
+    /// not be restored.
     migration_failure: Option<String>,
     /// One stage for each version, or `None` for a version that removes the stage. The first one runs.
     stages: VecDeque<Option<Stage>>,
@@ -267,6 +268,7 @@ impl StageInstance {
     /// Gives a tick to the running stage, and to that of each lease.
     pub fn tick(&mut self, frame: &Frame, tick: &Tick, setup: &WorkerSetup, output: &mut JournalOutput) {
         let stays_unstarted = self.deferred_start.is_some() && self.reads_only_leases(tick, setup);
+        // A start that is to stay deferred is taken out meanwhile, since `process` would make it.
         let deferred_start = self.deferred_start.take_if(|_| stays_unstarted);
         output.partition_id = PartitionId::UNKNOWN;
         self.process(frame, output, |stage, output| stage.tick(tick, output));

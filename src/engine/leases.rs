@@ -19,8 +19,8 @@ pub struct LeaseWatch {
 impl LeaseWatch {
     /// Does all that is due before the frame at `position`. Returns whether there was anything to look at.
     ///
-    /// This must be called after a frame is read and before it is processed, since a barrier before that frame
-    /// can have been posted meanwhile.
+    /// This must be called after a frame is read and before it is processed, since a barrier before that
+    /// frame can have been posted meanwhile.
     pub fn serve(
         &mut self,
         position: u64,
@@ -49,7 +49,7 @@ impl LeaseWatch {
         true
     }
 
-    /// Whether the worker has come to an offset. If not, it looks again there.
+    /// Whether the worker has come to an offset. If not, the next look is due there at the latest.
     fn has_reached(&mut self, offset: u64, position: u64) -> bool {
         if offset > position {
             self.next_offset = self.next_offset.min(offset);
@@ -57,8 +57,8 @@ impl LeaseWatch {
         offset <= position
     }
 
-    /// Answers a barrier for the stages that have reached it. One that is set aside does not answer, and so holds
-    /// the source's commits back.
+    /// Answers a barrier for the stages that have reached it. One that is set aside does not answer, and so
+    /// holds the source's commits back.
     fn answer(
         &mut self,
         barrier: &Barrier,

@@ -3,7 +3,8 @@
 //! The [`Engine`] places each stage on a `thread`, and steers the `worker` there with a `command`. A worker
 //! reads the journal with one `cursor`. It has an `instance` of each of its stages, which moves through the
 //! `versions` of the stage's definition. The stages' results reach the journal through the worker's `output`.
-//! Where a source has a `state_topic`, an instance also has `partitions`, which the worker keeps in step with the `leases`.
+//! Where a source has a `state_topic`, an instance also has `partitions`, which the worker keeps in step with
+//! the `leases`.
 
 mod command;
 mod cursor;

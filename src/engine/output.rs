@@ -44,7 +44,7 @@ pub struct JournalOutput {
     abort: CancellationToken,
     /// When the frame that is being read was received. Its outputs carry the same time.
     pub received: SystemTime,
-    /// The partition of the frame that is being read.
+    /// The partition or lease that the outputs belong to, usually that of the frame that is being read.
     pub partition_id: PartitionId,
     /// The source whose points the worker's BEFORE triggers pass on. Empty for AFTER triggers.
     pub source: String,
@@ -168,7 +168,8 @@ impl JournalOutput {
     }
 }
 
-/// Makes the dead letter for points that a trigger's logic has failed on. `before` names a BEFORE trigger's source.
+/// Makes the dead letter for points that a trigger's logic has failed on. `before` names a BEFORE trigger's
+/// source.
 pub fn failed_points_letter(
     trigger: &str,
     before: Option<String>,

@@ -24,7 +24,8 @@ const DEFINITION_ROW: (&str, &str) = ("", "");
 /// One stage's state for one lease.
 struct PartitionStage {
     lease: Arc<Lease>,
-    /// `None` if the stage's definition does not read the lease's source, or the lease has been handed over.
+    /// The loaded stage, or `None` if its definition does not read the lease's source, or the lease has been
+    /// handed over.
     stage: Option<Stage>,
     /// Whether the next snapshot must replace all rows in Kafka.
     saves_whole: bool,
@@ -68,8 +69,8 @@ impl PartitionStages {
         self.0.values().find_map(|partition| partition.stage.as_ref()?.failure())
     }
 
-    /// Takes a lease up for the stage `name`, whose own state is in `base`. If `may_start_empty`, a state that
-    /// cannot be restored is discarded.
+    /// Takes a lease up for the stage `name`, whose own state is in `base`. If `may_start_empty`, a state
+    /// that cannot be restored is discarded.
     pub fn take_up(
         &mut self,
         lease: &Arc<Lease>,
@@ -104,10 +105,8 @@ impl PartitionStages {
                 }
             };
             partition.saves_whole = !is_unchanged || is_adopted;
-            partition
-                .stage
-                .insert(stage)
-                .repeat_alerts(&mut RepeatedAlerts { leases: &setup.storage.leases, output });
+            let stage = partition.stage.insert(stage);
+            stage.repeat_alerts(&mut RepeatedAlerts { leases: &setup.storage.leases, output });
             partition.start(clock, setup, output);
         }
         self.0.insert(lease.id, partition);
@@ -139,7 +138,9 @@ impl PartitionStages {
     /// Fires the timers that are due at a tick.
     pub fn tick(&mut self, tick: &Tick, output: &mut JournalOutput) {
         for (id, partition) in &mut self.0 {
-            if let (Some(watermark), Some(stage)) = (partition.watermark(tick), &mut partition.stage) {
+            if let Some(watermark) = partition.watermark(tick)
+                && let Some(stage) = &mut partition.stage
+            {
                 output.partition_id = *id;
                 stage.tick_at(watermark, output);
             }
@@ -193,13 +194,14 @@ impl PartitionStages {
     }
 }
 
+/// Adds the row that holds the stage's definition, without its secrets.
 fn push_definition(definition: &StageDefinition, rows: &mut StateRows) {
     let json = serde_json::to_vec(&definition.without_secrets()).unwrap_or_default();
     rows.push((DEFINITION_ROW.0, DEFINITION_ROW.1, Some(&json)));
 }
 
-/// Makes a stage with the `saved` state, migrated to `own` if it was made under another definition. Also returns
-/// whether the rows are still those that were saved.
+/// Makes a stage with the `saved` state, migrated to `own` if it was made under another definition. Also
+/// returns whether the rows are still those that were saved.
 fn restored(
     own: &StageDefinition,
     saved: &StateRows,
@@ -235,11 +237,11 @@ fn restored(
     Ok((stage, false))
 }
 
-/// Takes out of `base` what it has for the lease's partition from before the source had a `state_topic`. Returns
-/// those rows if the lease is to go on from them.
+/// Takes out of `base` what it has for the lease's partition from before the source had a `state_topic`.
+/// Returns those rows if the lease is to go on from them.
 ///
-/// The rows stay in the store under a name of their own, so that they are not lost if the lease ends before its
-/// first commit. A later lease that finds a state in Kafka removes them.
+/// The rows stay in the store under a name of their own, so that they are not lost if the lease ends before
+/// its first commit. A later lease that finds a state in Kafka removes them.
 fn adopt_local_state(
     lease: &Lease,
     name: &str,
@@ -260,10 +262,11 @@ fn adopt_local_state(
         if stored_position.is_some() {
             store.save_stages(&[change])?;
         }
-        // A sink would otherwise repeat the local alerts for ever. Those that Kafka's state has too are sent again.
+        // A sink would otherwise repeat the local alerts for ever. Those that Kafka's state has too are sent
+        // again.
         let clock = clock_at(SystemTime::now());
-        let discarded =
-            restored(&base.definition, &rows, clock, setup, output).map_err(anyhow::Error::msg)?.0;
+        let (discarded, _) =
+            restored(&base.definition, &rows, clock, setup, output).map_err(anyhow::Error::msg)?;
         let mut alerts = RepeatedAlerts { leases: &setup.storage.leases, output };
         discarded.migrate(None, clock, &mut alerts).map_err(anyhow::Error::msg)?;
         return Ok(None);

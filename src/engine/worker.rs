@@ -60,8 +60,9 @@ pub struct WorkerSetup {
 
 /// Says how a worker's run has ended.
 ///
-/// A [`WorkerCommand`] ends the run as `Paused` or `PauseFailed`, as `Finished`, or as `Halted`. Without a command,
-/// the run ends as `NoStagesLeft` or `Aborted`. Only after `Paused` does the thread go on to another worker.
+/// A [`WorkerCommand`] ends the run as `Paused` or `PauseFailed`, as `Finished`, or as `Halted`. Without a
+/// command, the run ends as `NoStagesLeft` or `Aborted`. Only after `Paused` does the thread go on to another
+/// worker.
 pub enum RunOutcome {
     /// The worker was told to pause, and has saved all the state of these instances.
     Paused(Vec<StageInstance>),
@@ -261,7 +262,8 @@ impl Worker {
         }
         for index in used {
             if let Some(instance) = self.instances.get_mut(index) {
-                // A replay runs a script after its `onStart`, and perhaps in a new version, so it must stay short.
+                // A replay runs a script after its `onStart`, and perhaps in a new version, so it must stay
+                // short.
                 if instance.stage().is_some_and(|stage| stage.definition.has_script()) {
                     self.checkpoint_deadline = self.checkpoint_due;
                 }

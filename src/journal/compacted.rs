@@ -1,5 +1,6 @@
 //! Writes and reads compacted segments, which hold only the batches that are still needed. Each batch keeps
-//! the position that it had. Frames are compressed together in blocks, since small ones repeat each other's names.
+//! the position that it had. Frames are compressed together in blocks, since small ones repeat each other's
+//! names.
 //!
 //! ```text
 //! file     blocks, then an index entry for each, then u64 count. Without blocks the file is empty
@@ -37,7 +38,8 @@ const TEMPORARY_NAME: &str = "compacting";
 /// What is kept of one frame.
 #[derive(Serialize, Deserialize)]
 struct Record<'a> {
-    /// The distance from the end of the block's frame before, or else from zero.
+    /// The distance from the end of the frame before it in the block. For a block's first frame, this is its
+    /// offset.
     gap: u64,
     /// The length that the frame had.
     len: u64,

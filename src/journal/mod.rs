@@ -302,7 +302,8 @@ impl Journal {
         self.shared.state.lock().backlog = (bytes, head);
     }
 
-    /// Whether undelivered points may fill more than half of `max_size`. Input that can wait should do so then.
+    /// Whether undelivered points may fill more than half of `max_size`. Input that can wait should do so
+    /// then.
     pub fn is_backlog_over_half(&self) -> bool {
         let state = self.shared.state.lock();
         let (bytes, counted_at) = state.backlog;

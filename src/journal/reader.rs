@@ -14,9 +14,9 @@ use super::frame::{self, Frame, HEADER_LEN, Header};
 use super::{Segment, SharedJournal};
 
 /// How many reads are cached, for readers that pause within a frame or follow each other closely.
-const RECENT_READS: usize = 4;
+const CACHED_READS: usize = 4;
 /// The most bytes of batches in a cached frame. A read with a longer one is kept only until the next.
-const MAX_RECENT_LEN: usize = 1 << 20;
+const MAX_CACHED_LEN: usize = 1 << 20;
 
 /// The result of reading the journal at an offset.
 #[derive(Debug)]
@@ -35,7 +35,7 @@ pub struct JournalReader {
     /// The segment that was read last, and its file.
     open: Option<(Segment, File)>,
     /// The latest reads, newest first. Each is one frame, or the frames of one block of a compacted segment.
-    recent: VecDeque<Vec<Arc<Frame>>>,
+    cached_reads: VecDeque<Vec<Arc<Frame>>>,
     /// Maps the start of each damaged range to its end, so that the range is searched and reported only once.
     damage: BTreeMap<u64, u64>,
     /// Whether retention keeps the frames that this reader has yet to read. If so, a missing segment is
@@ -45,7 +45,7 @@ pub struct JournalReader {
 
 impl JournalReader {
     pub(super) fn new(shared: Arc<SharedJournal>) -> Self {
-        Self { shared, open: None, recent: VecDeque::new(), damage: BTreeMap::new(), is_retained: true }
+        Self { shared, open: None, cached_reads: VecDeque::new(), damage: BTreeMap::new(), is_retained: true }
     }
 
     /// Reads as [`Self::read`] does, but may skip frames that no stage takes.
@@ -56,13 +56,14 @@ impl JournalReader {
 
     /// Reads the frame at `offset`, or says where to go on if there is none.
     pub fn read(&mut self, offset: u64) -> io::Result<ReadResult> {
-        if let Some(found) = self.find_recent(offset) {
+        if let Some(found) = self.find_cached(offset) {
             return Ok(found);
         }
         if let Some(end) = self.damage.get(&offset) {
             return Ok(ReadResult::SkipTo(*end));
         }
-        self.recent.retain(|frames| frames.iter().all(|frame| frame.batch_bytes().len() <= MAX_RECENT_LEN));
+        self.cached_reads
+            .retain(|frames| frames.iter().all(|frame| frame.batch_bytes().len() <= MAX_CACHED_LEN));
         let (head, segment) = self.locate(offset);
         if offset >= head {
             return Ok(ReadResult::Nothing);
@@ -78,12 +79,14 @@ impl JournalReader {
         let next_intact = match self.look_up(&segment, offset) {
             Ok(Lookup::Frames(frames)) => {
                 let frames = Vec::from_iter(frames.into_iter().map(Arc::new));
-                if let ([frame], false) = (frames.as_slice(), segment.is_compacted) {
+                if !segment.is_compacted
+                    && let [frame] = frames.as_slice()
+                {
                     self.shared.recent.lock().keep(frame, head);
                 }
                 let found = find_among(&frames, offset).unwrap_or(ReadResult::SkipTo(segment.end()));
-                self.recent.truncate(RECENT_READS - 1);
-                self.recent.push_front(frames);
+                self.cached_reads.truncate(CACHED_READS - 1);
+                self.cached_reads.push_front(frames);
                 return Ok(found);
             }
             Ok(Lookup::End) => return Ok(ReadResult::SkipTo(segment.end())),
@@ -102,16 +105,16 @@ impl JournalReader {
     }
 
     /// Answers from a cached read that covers `offset`, and makes that read the newest.
-    fn find_recent(&mut self, offset: u64) -> Option<ReadResult> {
+    fn find_cached(&mut self, offset: u64) -> Option<ReadResult> {
         let covers = |frames: &Vec<Arc<Frame>>| {
             frames
                 .first()
                 .zip(frames.last())
                 .is_some_and(|(first, last)| (first.offset..=last.offset).contains(&offset))
         };
-        let frames = self.recent.remove(self.recent.iter().position(covers)?)?;
+        let frames = self.cached_reads.remove(self.cached_reads.iter().position(covers)?)?;
         let found = find_among(&frames, offset);
-        self.recent.push_front(frames);
+        self.cached_reads.push_front(frames);
         found
     }
 

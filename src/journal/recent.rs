@@ -1,5 +1,5 @@
-//! What the readers at the journal's head share, so that each frame is read from its file once, and each of many
-//! stages need not look at the outputs of all others.
+//! What the readers at the journal's head share, so that each frame is read from its file once, and each of
+//! many stages need not look at the outputs of all others.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,6 +12,7 @@ const KEPT_LEN: u64 = 256 << 10;
 /// The most runs that are remembered.
 const MAX_RUNS: usize = 1024;
 
+/// The frames near the head, and the runs of frames that a stage's reader can skip.
 #[derive(Default)]
 pub(super) struct RecentFrames {
     /// The frames near the head that some reader has read, by their offsets.

@@ -115,7 +115,8 @@ impl SegmentScan {
             {
                 scan.checkpoints.insert(String::from_utf8_lossy(key).into(), value.into());
             }
-            // A frame that begins a sync shows that all before it was synced, so earlier damage is no torn tail.
+            // A frame that begins a sync shows that all before it was synced, so earlier damage is no torn
+            // tail.
             if Header::read(rest, offset).is_some_and(|header| !header.follows_unsynced) {
                 scan.torn_from = None;
             }

@@ -182,8 +182,8 @@ fn frames_of_the_last_sync_do_not_overtake_one_that_is_torn() {
     }
 }
 
-/// Writes frames 1 to 200 with long texts, so that they fill several blocks, and compacts them to the odd ones.
-/// Returns the compacted file.
+/// Writes frames 1 to 200 with long texts, so that they fill several blocks, and compacts them to the odd
+/// ones. Returns the compacted file.
 fn compacted_to_odd_frames(dir: &Path) -> PathBuf {
     let (journal, _) = open(dir, ROOMY);
     let mut rng = fastrand::Rng::with_seed(1);

@@ -128,13 +128,14 @@ impl Writer {
         (group, sync_acks)
     }
 
-    /// Whether a segment of this length is full. One that starts with many checkpoints may grow to twice their
-    /// length, or each write would start a segment and repeat them all.
+    /// Whether a segment of this length is full. One that starts with many checkpoints may grow to twice
+    /// their length, or each write would start a segment and repeat them all.
     fn is_full(&self, len: u64) -> bool {
         len >= self.shared.segment_size().max(2 * self.checkpoints_len)
     }
 
-    /// Closes the active segment if it is full or its file was deleted, so that the next write starts a new one.
+    /// Closes the active segment if it is full or its file was deleted, so that the next write starts a new
+    /// one.
     fn close_segment_if_needed(&mut self) {
         let Some((file, len)) = &self.active else { return };
         if self.is_full(*len) {
@@ -194,14 +195,16 @@ impl Writer {
         state.is_failing = false;
         self.shared.metrics.size.set(state.size as i64);
         // A reader that skips a run must not come past the head, nor find the head moved and the run missing.
-        let (mut recent, mut offset) = (self.shared.recent.lock(), head);
+        let mut recent = self.shared.recent.lock();
+        let mut offset = head;
         for pending in group {
             if !pending.is_for_stages {
                 recent.add_without_input(offset..offset + pending.len());
             }
             offset += pending.len();
         }
-        drop((state, recent));
+        drop(state);
+        drop(recent);
         (self.notify)(JournalEvent::Synced);
         Ok(())
     }

@@ -41,8 +41,10 @@ pub struct Barrier {
 struct BarrierState {
     /// The offset at which the stages whose turn it is must answer.
     offset: u64,
-    /// The source's BEFORE stage, until it has answered. The other stages read its outputs, and so wait for it.
+    /// The source's BEFORE stage, until it has answered. The other stages read its outputs, and so wait for
+    /// it.
     first: Option<String>,
+    /// The stages that have yet to answer.
     waiting: BTreeSet<String>,
     /// Whether a stage that has yet to answer is set aside.
     is_stuck: bool,
@@ -68,8 +70,10 @@ impl Barrier {
     /// Returns the offset at which a stage must answer, or `None` if it is not that stage's turn.
     pub fn offset_for(&self, stage: &str) -> Option<u64> {
         let state = self.state.lock();
-        let has_turn =
-            state.first.as_ref().map_or_else(|| state.waiting.contains(stage), |first| first == stage);
+        let has_turn = match &state.first {
+            Some(first) => first == stage,
+            None => state.waiting.contains(stage),
+        };
         has_turn.then_some(state.offset)
     }
 

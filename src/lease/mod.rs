@@ -1,8 +1,8 @@
 //! Ties points, outputs and state to this process's ownership of a Kafka partition, for a source with a
 //! `state_topic`.
 //!
-//! Each time that a partition is assigned, it gets a new [`Lease`], whose id all its frames carry. Nothing of a
-//! lease outlasts it here: once it has ended, stages forget its state, and its frames are neither read nor
+//! Each time that a partition is assigned, it gets a new [`Lease`], whose id all its frames carry. Nothing of
+//! a lease outlasts it here: once it has ended, stages forget its state, and its frames are neither read nor
 //! delivered. The partition's next owner goes on from the last commit in Kafka.
 //!
 //! A commit has three steps. A [`Barrier`] collects the stages' changes as of one position of the journal,
@@ -50,8 +50,8 @@ pub struct Lease {
 pub enum LocalState {
     /// This `data_dir` has never read the partition without a lease.
     None,
-    /// Kafka has no state for the partition, or an older one, so the lease takes over the local one. That was read
-    /// up to this offset of the partition.
+    /// Kafka has no state for the partition, or an older one, so the lease takes over the local one. The
+    /// local state includes the partition's records before this offset.
     Adopt(u64),
     /// Kafka's state is newer.
     Discard,
@@ -61,6 +61,7 @@ pub enum LocalState {
 #[derive(Default)]
 pub struct SavedStates {
     pub by_stage: BTreeMap<String, StateRows>,
+    /// The stages that have taken their rows.
     taken: BTreeSet<String>,
 }
 

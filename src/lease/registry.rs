@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{Barrier, BarrierResult, Lease};
 use crate::model::PartitionId;
 
-/// The parts that a commit of one source must wait for.
+/// The stages and triggers that a commit of one source must wait for.
 #[derive(Clone, Default)]
 pub struct Readers {
     /// The source's BEFORE stage, which is among `stages` too.

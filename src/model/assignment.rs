@@ -49,7 +49,8 @@ pub struct Assignment {
     pub topics: Vec<(u32, Vec<u32>)>,
     /// The partitions that are not ours, ascending.
     pub foreign: Vec<PartitionId>,
-    /// How many nodes after `root` the records' keys have, if they are not whole devices. Only a lease sets this.
+    /// How many nodes after `root` the records' keys have, if they are not whole devices. Only a lease sets
+    /// this.
     #[serde(skip)]
     pub key_depth: Option<usize>,
 }

@@ -1,4 +1,5 @@
-//! The kinds of changes that a database logs, such as values and deletes, and the sets of kinds that triggers take.
+//! The kinds of changes that a database logs, such as values and deletes, and the sets of kinds that triggers
+//! take.
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};

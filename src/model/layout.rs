@@ -19,7 +19,7 @@ pub enum Layout<'a> {
 /// One tag column of a table, with what the device's path cannot say about it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Tag<'a> {
-    /// Empty in a delete, whose log entry has no names.
+    /// The column's name. It is empty in a delete, whose log entry has no names.
     pub name: &'a str,
     /// Whether the value is null. A path spells that like the text `null`.
     pub is_null: bool,

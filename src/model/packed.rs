@@ -43,8 +43,9 @@ struct Head<'a> {
 
 #[derive(Serialize, Deserialize)]
 struct PackedBatch<'a> {
-    /// The indexes in `devices` and in `heads`.
+    /// The index in `devices`.
     device: usize,
+    /// The index in `heads`.
     head: usize,
     /// The first timestamp, less that of the batch before.
     time_step: i64,

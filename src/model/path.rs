@@ -84,8 +84,8 @@ pub fn quote(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// Builds the path of a table's device: `root.<database>.<table>.<tags…>`. Trailing null tags are dropped, and an inner one
-/// becomes `null`.
+/// Builds the path of a table's device: `root.<database>.<table>.<tags…>`. Trailing null tags are dropped,
+/// and an inner one becomes `null`.
 pub fn of_table<'a>(database: &str, table: &str, tags: impl Iterator<Item = Option<&'a [u8]>>) -> String {
     let mut device = format!("root.{}.{}", quote(database), quote(table));
     let mut end = device.len();

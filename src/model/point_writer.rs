@@ -12,8 +12,8 @@ const MAX_TEXT_LEN: usize = 64 << 10;
 /// possible, since expressions read a row's other columns.
 const MAX_ROW_FACTOR: usize = 2;
 
-/// The most cells in a batch of one row. A wide row that is cut would give batches whose lists of measurements never
-/// repeat, and what is cached for each list would be of no use.
+/// The most cells in a batch of one row. A wide row that is cut would give batches whose lists of
+/// measurements never repeat, and what is cached for each list would be of no use.
 const MAX_ROW_CELLS: usize = 100_000;
 
 /// The most columns that are searched by comparing their names.
@@ -251,6 +251,7 @@ impl PointWriter {
     }
 }
 
+/// Decodes a layout from its code and its bytes.
 fn stored_layout((code, bytes): &(u8, Vec<u8>)) -> Layout<'_> {
     Layout::read(*code, &mut Reader::new(bytes)).unwrap_or_default()
 }

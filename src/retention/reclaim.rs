@@ -2,7 +2,8 @@
 //!
 //! First a segment is compacted if that makes it much smaller, because many of its points are delivered or
 //! its frames are small. Only when there is no such segment are undelivered points dropped, and only for
-//! the consumers that hold the most. So a few points that wait for one sink outlast any amount of other traffic.
+//! the consumers that hold the most. So a few points that wait for one sink outlast any amount of other
+//! traffic.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -54,7 +55,8 @@ struct SegmentUsage {
 /// guides the choice: a compaction works out anew what it must keep.
 #[derive(Default)]
 pub struct Reclaimer {
-    /// A number for each consumer. Unlike its index in a [`ConsumerPositions`], the id lasts from round to round.
+    /// A number for each consumer. Unlike its index in a [`ConsumerPositions`], the id lasts from round to
+    /// round.
     ids: BTreeMap<Consumer, usize>,
     /// The usage of each segment that was read, by the segment's base.
     examined: BTreeMap<u64, SegmentUsage>,
@@ -184,7 +186,8 @@ impl Reclaimer {
         }
     }
 
-    /// Returns how many bytes compacting the segments is known to free, and the segments that are yet to be read.
+    /// Returns how many bytes compacting the segments is known to free, and the segments that are yet to be
+    /// read.
     pub fn count_delivered(&self, needed: &[Segment], positions: &ConsumerPositions) -> (u64, Vec<Segment>) {
         let positions = self.by_id(positions);
         let mut delivered = 0;

@@ -91,7 +91,8 @@ impl Trimmer {
         self.holds.push(offset);
     }
 
-    /// Saves a checkpoint and trims the journal. Returns how long to wait before the next round.
+    /// Saves the positions that are due, and trims the journal. Returns how long to wait before the next
+    /// round.
     pub fn round(&mut self) -> Duration {
         // Until the routes are known and saved, nothing tells which frames are needed.
         if self.checkpointer.saved().is_none() {
@@ -113,7 +114,8 @@ impl Trimmer {
         }
     }
 
-    /// Saves the routes' positions that are due, unless the disk is too full for that, and returns all positions.
+    /// Saves the routes' positions that are due, unless the disk is too full for that, and returns all
+    /// positions.
     fn saved_positions(&mut self) -> anyhow::Result<ConsumerPositions> {
         let cursors = self.cursors.all().into_iter().map(|cursor| (cursor.clone(), cursor.saved())).collect();
         let routes = match self.checkpointer.save_what_is_due(&self.journal) {

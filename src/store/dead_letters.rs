@@ -106,6 +106,7 @@ pub struct DeadLetters {
     max_size: Arc<AtomicU64>,
     /// The space in use as of the last transaction.
     pub(super) usage: Arc<Mutex<SpaceUsage>>,
+    /// The changes that the commits have yet to take, for each lease that has had a letter.
     pub(super) lease_changes: Arc<Mutex<BTreeMap<PartitionId, LetterChanges>>>,
     /// A lock that lets only one task at a time occupy a thread to wait for the disk.
     turn: Arc<tokio::sync::Mutex<()>>,
@@ -225,12 +226,14 @@ impl DeadLetters {
             return Ok(Vec::new());
         }
         let ids = self.insert(letters.iter().map(|stored| (stored.time, &stored.letter)))?;
+        // An empty entry tells `forget` that the lease has letters.
         for lease in letters.iter().filter_map(|stored| stored.letter.lease) {
             self.lease_changes.lock().entry(lease).or_default();
         }
         Ok(ids)
     }
 
+    /// Stores letters with their times. Returns each one's id, or `None` if its owner has no room for it.
     fn insert<'a>(
         &self,
         letters: impl Iterator<Item = (Timestamp, &'a DeadLetter)>,
@@ -255,8 +258,11 @@ impl DeadLetters {
 
     /// Stops listing the letters of leases that have ended. They stay in Kafka.
     pub fn forget(&self, leases: &[PartitionId]) -> anyhow::Result<()> {
-        let with_letters = leases.iter().filter(|lease| self.lease_changes.lock().remove(lease).is_some());
-        if with_letters.count() == 0 {
+        let mut has_letters = false;
+        for lease in leases {
+            has_letters |= self.lease_changes.lock().remove(lease).is_some();
+        }
+        if !has_letters {
             return Ok(());
         }
         self.change(|table, usage| {

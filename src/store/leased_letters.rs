@@ -1,4 +1,5 @@
-//! The dead letters of leased partitions. Kafka keeps those, and the store lists them only while their lease lasts.
+//! The dead letters of leased partitions. Kafka keeps those, and the store lists them only while their lease
+//! lasts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,9 +9,10 @@ use crate::model::PartitionId;
 /// The changes to one lease's letters that its commits have yet to take.
 #[derive(Default)]
 pub(super) struct LetterChanges {
+    /// The ids of the new letters.
     pub added: BTreeSet<u64>,
-    /// The letters that were resent or dropped. One that is also in `added` may yet be needed for a commit whose
-    /// barrier came before its removal.
+    /// The letters that were resent or dropped. One that is also in `added` may yet be needed for a commit
+    /// whose barrier came before its removal.
     pub removed: BTreeMap<u64, StoredLetter>,
 }
 

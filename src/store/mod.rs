@@ -1,4 +1,5 @@
-//! Stores definitions, progress, state, alerts and dead letters in one redb file, beside the journal in `data_dir`.
+//! Stores definitions, progress, state, alerts and dead letters in one redb file, beside the journal in
+//! `data_dir`.
 //!
 //! The table `meta` holds the format version, which covers every table and record here.
 

@@ -1,6 +1,7 @@
 //! Keeps the saving of progress and state in proportion to what the journal writes, which spares flash disks.
 //!
-//! The journal has every point, so a save that is put off loses nothing. It only lengthens what a crash repeats.
+//! The journal has every point, so a save that is put off loses nothing. The delay only lengthens what a
+//! crash repeats.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -43,7 +43,8 @@ impl EndOffsets {
             let count = count.unwrap_or(0);
             let mut own =
                 BTreeSet::from_iter(ours.elements_for_topic(topic).iter().map(|one| one.partition() as u32));
-            // A leased partition has stages of its own, so to any other stage it is as good as another worker's.
+            // A leased partition has stages of its own, so to any other stage it is as good as another
+            // worker's.
             if client.context().state.is_some() {
                 own.clear();
             }

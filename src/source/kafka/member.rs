@@ -77,7 +77,8 @@ pub(super) struct GroupMember {
 
 impl GroupMember {
     /// Has the library commit the offsets that are synced. Waits for further syncs until `is_enough` holds,
-    /// but no longer than `wait`.
+    /// but no longer than `wait`. With a `state_topic` this only waits, since a transaction commits the
+    /// offsets.
     pub fn store_synced_offsets(
         &self,
         client: &KafkaConsumer,

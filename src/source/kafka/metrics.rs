@@ -12,8 +12,9 @@ pub struct GroupMetrics {
     pub reassignments: IntCounter,
     /// Records of those partitions that are still to be read.
     pub lag: IntGauge,
-    /// The transactions to the state topic, and the records that were read since the last.
+    /// The transactions that were committed to the state topic.
     pub commits: IntCounter,
+    /// The records that were read since the last of those commits.
     pub uncommitted: IntGauge,
     /// Gaps from offsets that Kafka no longer had.
     pub offsets_reset: IntCounter,

@@ -262,7 +262,8 @@ impl KafkaReader {
         self.subscribe(client)
     }
 
-    /// Polls for records until a stop, and pauses the partitions while the inbox has no room.
+    /// Polls for records until a stop, and pauses the partitions while the inbox has no room, or the source
+    /// is too far ahead of its triggers and sinks.
     fn read(
         &mut self,
         client: &Arc<KafkaConsumer>,
@@ -313,8 +314,8 @@ impl KafkaReader {
         }
     }
 
-    /// Waits up to `wait` while a source with a `state_topic` is too far ahead of its triggers and sinks. Returns
-    /// whether it may read on.
+    /// Waits up to `wait` while a source with a `state_topic` is too far ahead of its triggers and sinks.
+    /// Returns whether it may read on.
     fn wait_for_triggers(&self, client: &KafkaConsumer, wait: Duration) -> anyhow::Result<bool> {
         let Some(state) = &client.context().state else { return Ok(true) };
         let began = Instant::now();
@@ -328,8 +329,8 @@ impl KafkaReader {
         Ok(true)
     }
 
-    /// Begins a commit to the state topic if one is due and the journal has all that was taken, and advances the one
-    /// that is under way.
+    /// Begins a commit to the state topic if one is due and the journal has all that was taken, and advances
+    /// the one that is under way.
     fn commit(&self, client: &KafkaConsumer, state: &Mutex<StateTopic>) -> anyhow::Result<()> {
         let mut state = state.lock();
         let head = self.inbox.lock().writer.journal().head();

@@ -72,8 +72,10 @@ impl KafkaReader {
         if !is_same_partition || *partition_id == PartitionId::default() {
             *partition_id = match &state {
                 // A partition without a lease could not be restored, which the reader is about to learn.
-                Some(state) if state.lease_of(topic, partition).is_none() => return Ok(false),
-                Some(state) => state.lease_of(topic, partition).unwrap_or_default(),
+                Some(state) => match state.lease_of(topic, partition) {
+                    Some(lease) => lease,
+                    None => return Ok(false),
+                },
                 None => PartitionId::of(&self.source, topic, partition),
             };
         }

@@ -1,7 +1,8 @@
 //! Recognises a record that librdkafka gives out twice, which a lease's state must count only once.
 //!
-//! For a rebalance, the library pauses all partitions from a thread of its own, and later resumes each after the last
-//! record that was unpacked. A record that a poll has fetched but not yet unpacked at that moment comes again.
+//! For a rebalance, the library pauses all partitions from a thread of its own, and later resumes each after
+//! the last record that was unpacked. A record that a poll has fetched but not yet unpacked at that moment
+//! comes again.
 
 /// What tells a record from another at its offset, which a log can have after it was cut back or made anew.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,9 +18,9 @@ pub struct RecordId {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Arrival {
     New,
-    /// It is that very record.
+    /// The record is the same as the last one.
     Repeated,
-    /// It is another record, at an offset that was read before.
+    /// The record differs from the last one, but is at an offset that was read before.
     Rewound,
 }
 

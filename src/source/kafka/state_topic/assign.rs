@@ -61,10 +61,13 @@ impl StateTopic {
         let records: usize = restores.iter().map(|restore| restore.records.len()).sum();
         let from_kafka: usize = restores.iter().map(|restore| restore.uncached.len()).sum();
         for (one, restore) in committed.elements().iter().zip(restores) {
-            let (topic, partition) = (one.topic(), one.partition());
+            let topic = one.topic();
+            let partition = one.partition();
             let mut wanted =
                 assigned.find_partition(topic, partition).context("a partition is no longer assigned")?;
             let commit = CommitRecord::find_in(&restore.records)?;
+            // Reading begins at the first of these that is known: the group's offset, the state's own, the
+            // start of a new topic, and the partition's oldest record.
             let next = match (one.offset(), commit, wanted.offset()) {
                 (Offset::Offset(next), ..)
                 | (_, Some(CommitRecord { next, .. }), _)

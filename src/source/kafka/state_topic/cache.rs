@@ -1,7 +1,8 @@
-//! Keeps a copy of a partition's committed records in `data_dir`, so that only later ones are read from Kafka.
+//! Keeps a copy of a partition's committed records in `data_dir`, so that only later ones are read from
+//! Kafka.
 //!
-//! The copy is stored like a stage's state, under a name that no stage can have. Its cursor is the offset of its
-//! last record in the state topic.
+//! The copy is stored like a stage's state, under a name that no stage can have. Its cursor is the offset of
+//! its last record in the state topic.
 
 use super::records::{Changes, Records};
 use crate::store::{StageChange, StateRows, Store};
@@ -13,7 +14,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// `prefix` is that of the records' keys.
+    /// Names the copy of a partition. `prefix` is the start of the records' keys.
     pub fn new(state_topic: &str, prefix: &str, partition: i32) -> Self {
         Self { name: format!("\u{1}state-topic-1/{state_topic}/{}{partition}", prefix.replace('\0', "/")) }
     }

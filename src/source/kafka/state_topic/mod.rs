@@ -1,8 +1,9 @@
 //! Keeps each partition's state in a compacted topic, and commits it together with the group's offset.
 //!
-//! `assign` begins a partition's lease with what `restore` has read, and each `round` commits its changes in a
-//! `transaction`. `records` has the format, `cache` the copy in `data_dir`, and `topic` the checks at the start.
-//! `read_ahead` keeps a hand-over short. All of it runs on the thread that polls, apart from the transaction.
+//! `assign` begins a partition's lease with what `restore` has read, and each `round` commits its changes in
+//! a `transaction`. `records` has the format, `cache` the copy in `data_dir`, and `topic` the checks at the
+//! start. `partition` holds what the next commit must write, `arrival` finds records that come twice, and
+//! `read_ahead` keeps a hand-over short. Only the transaction runs outside the thread that polls.
 
 mod arrival;
 mod assign;
@@ -135,7 +136,8 @@ impl StateTopic {
         })
     }
 
-    /// How long another worker's open transaction can keep us waiting. Brokers look for expired ones every 10 s.
+    /// How long another worker's open transaction can keep us waiting. Brokers look for expired ones every 10
+    /// s.
     fn patience(&self) -> Duration {
         transaction_timeout(&self.settings) + Duration::from_secs(20)
     }
@@ -163,13 +165,14 @@ impl StateTopic {
 
     /// Whether the triggers and sinks are near enough for the source to read on.
     pub fn may_read(&mut self, client: &KafkaConsumer) -> bool {
-        let (head, is_for_before_stage) = {
-            let inbox = client.context().inbox.lock();
-            (inbox.writer.journal().head(), inbox.writer.is_for_before_stage())
-        };
+        let inbox = client.context().inbox.lock();
+        let head = inbox.writer.journal().head();
+        let is_for_before_stage = inbox.writer.is_for_before_stage();
+        drop(inbox);
         self.read_ahead.allows(&self.leases, &self.source, head, is_for_before_stage)
     }
 
+    /// Whether a round is under way that waits for neither a failing sink nor a trigger that is set aside.
     pub fn is_committing(&self) -> bool {
         !self.round.is_idle() && self.round.failing_since.is_none()
     }
@@ -180,8 +183,8 @@ impl StateTopic {
         lasting.map(|(_, cause)| cause.clone())
     }
 
-    /// Delivers and commits all that was read of the `revoked` partitions, or of all, and then ends their leases.
-    /// If that cannot be done in time, the next owner reads again from the last commit.
+    /// Delivers and commits all that was read of the `revoked` partitions, or of all, and then ends their
+    /// leases. If that cannot be done in time, the next owner reads again from the last commit.
     pub fn hand_over(&mut self, client: &KafkaConsumer, revoked: Option<&TopicPartitionList>) {
         let is_revoked = |owned: &OwnedPartition| {
             revoked.is_none_or(|list| list.find_partition(&owned.topic, owned.partition).is_some())
@@ -244,8 +247,8 @@ impl StateTopic {
 
     /// Ends the leases of the `revoked` partitions, or of all, without a commit.
     ///
-    /// A transaction that is under way may still succeed, but only within this generation of the group, and so
-    /// before the next owner reads the offset.
+    /// A transaction that is under way may still succeed, but only within this generation of the group, and
+    /// so before the next owner reads the offset.
     pub fn give_up(&mut self, client: &KafkaConsumer, revoked: Option<&TopicPartitionList>) {
         let is_revoked = |owned: &mut OwnedPartition| {
             revoked.is_none_or(|list| list.find_partition(&owned.topic, owned.partition).is_some())

@@ -17,7 +17,7 @@ use crate::store::{DeadLetters, StateRows, StoredLetter};
 /// The longest key of a stage's state that fits into a record, beside a chunk of its value.
 const MAX_KEY_LEN: usize = 256 << 10;
 
-/// A partition's committed rows, by their users.
+/// A partition's committed rows, sorted into those of the stages, the decoder and the dead letters.
 #[derive(Default)]
 pub struct SavedRows {
     pub by_stage: BTreeMap<String, StateRows>,
@@ -31,7 +31,9 @@ impl SavedRows {
         let mut saved = Self::default();
         let mut unreadable = 0;
         each_row(records, |section, name, value| match section {
-            DECODER => drop(saved.decoder.insert(name.into(), value.into())),
+            DECODER => {
+                saved.decoder.insert(name.into(), value.into());
+            }
             LETTERS => match decode_letter(value) {
                 Some(letter) => saved.letters.push((name.into(), letter)),
                 None => unreadable += 1,
@@ -56,7 +58,7 @@ impl SavedRows {
     }
 }
 
-/// A letter's row is postcard: its description as JSON, and its payload.
+/// Encodes a letter's row as postcard: its description as JSON, and its payload.
 fn encode_letter(stored: &StoredLetter) -> anyhow::Result<Vec<u8>> {
     Ok(postcard::to_stdvec(&(serde_json::to_string(stored)?, Bytes::new(&stored.letter.payload)))?)
 }
@@ -83,6 +85,8 @@ pub struct OwnedPartition {
     pub partition: i32,
     /// The start of its records' keys.
     pub prefix: String,
+    /// The number that all of the partition's commit records carry, which tells a state topic that was made
+    /// anew.
     pub lineage: u64,
     /// The offset after the last record that was taken.
     pub next: i64,
@@ -95,7 +99,8 @@ pub struct OwnedPartition {
     /// Whether this lease has made a commit. Its first one is made even without changes, to fill the cache.
     pub has_committed: bool,
     pub rows: ChangeSet,
-    /// `None` once the cache could not be written. It then stays at an earlier commit.
+    /// The update that the cache still needs. This is `None` while a transaction has it, and once the cache
+    /// could not be written, which then stays at an earlier commit.
     pub cache_backlog: Option<CacheBacklog>,
     /// The name of each dead letter's row, by the letter's id in this `data_dir`.
     pub letters: BTreeMap<u64, String>,
@@ -128,17 +133,18 @@ impl OwnedPartition {
         Ok(())
     }
 
-    /// Notes the changes that must not be later than the barrier: the decoder's, and the letters that were resent.
+    /// Notes the changes that must not be later than the barrier: the decoder's, and the letters that were
+    /// resent or dropped.
     pub fn meet_barrier(&mut self, decoder: Checkpoints, dead_letters: &DeadLetters) {
         self.at_barrier = Some(self.next);
         for (key, value) in decoder {
             self.rows.set(DECODER, &key, Some(value.as_slice()).filter(|value| !value.is_empty()));
             let mut kept = self.lease.decoder.lock();
             if value.is_empty() {
-                kept.remove(&key)
+                kept.remove(&key);
             } else {
-                kept.insert(key, value)
-            };
+                kept.insert(key, value);
+            }
         }
         for id in dead_letters.take_removed(self.lease.id) {
             if let Some(name) = self.letters.remove(&id) {
@@ -182,7 +188,8 @@ impl OwnedPartition {
         }
     }
 
-    /// Returns the partition's part of a commit, with the letters so far, or `None` if it has nothing to commit.
+    /// Returns the partition's part of a commit, with the letters so far, or `None` if it has nothing to
+    /// commit.
     pub fn begin_commit(&mut self, dead_letters: &DeadLetters) -> anyhow::Result<Option<PartitionCommit>> {
         let Some(next) = self.at_barrier else { return Ok(None) };
         for stored in dead_letters.take_added(self.lease.id)? {

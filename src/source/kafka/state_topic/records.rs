@@ -7,8 +7,8 @@
 //! value  u8 format version, then up to 512 KiB of the row's value. A tombstone removes the record
 //! ```
 //!
-//! A section is a stage's name, or starts with `\x01` and belongs to the source. In a stage's section, a name is a
-//! trigger, `\0`, and a key of its state. Within this module, keys lack the group and the topic.
+//! A section is a stage's name, or starts with `\x01` and belongs to the source. In a stage's section, a name
+//! is a trigger, `\0`, and a key of its state. Within this module, keys lack the group and the topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
@@ -144,7 +144,8 @@ impl ChangeSet {
         // The last chunk is never a full one, so a short first chunk is known to be the only one.
         while let Some(bytes) = rest {
             let (chunk, after) = bytes.split_at(bytes.len().min(CHUNK_LEN));
-            let (key, record) = (key(section, count, name), [&[VERSION], chunk].concat());
+            let key = key(section, count, name);
+            let record = [&[VERSION], chunk].concat();
             if self.hashes.insert(key.clone(), hash(&record)) != Some(hash(&record)) {
                 self.unsent.insert(key, Some(record));
             }

@@ -1,4 +1,5 @@
-//! Reads the committed state of newly assigned partitions, from their caches and the state topic. The calls block.
+//! Reads the committed state of newly assigned partitions, from their caches and the state topic. The calls
+//! block.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
@@ -85,13 +86,18 @@ impl Restore {
         }
     }
 
-    /// Applies what was read to `records`, and checks that it is the state which the group's offset belongs to.
+    /// Applies what was read to `records`, and checks that it is the state which the group's offset belongs
+    /// to.
     fn finish(&mut self, state_topic: &str) -> anyhow::Result<()> {
         for (key, value) in &self.uncached {
             match value {
-                Some(value) => self.records.insert(key.clone(), value.clone()),
-                None => self.records.remove(key),
-            };
+                Some(value) => {
+                    self.records.insert(key.clone(), value.clone());
+                }
+                None => {
+                    self.records.remove(key);
+                }
+            }
         }
         let Some(marker) = self.marker else { return Ok(()) };
         let commit = CommitRecord::find_in(&self.records)?
@@ -139,6 +145,7 @@ pub fn read(
     restores.iter_mut().try_for_each(|restore| restore.finish(state_topic))
 }
 
+/// Polls the state topic until each restore has come to its end.
 fn read_with(
     consumer: &BaseConsumer,
     restores: &mut [Restore],
@@ -146,7 +153,8 @@ fn read_with(
     patience: Duration,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
-    // The partitions of several input topics can have one number, and so share a partition of the state topic.
+    // The partitions of several input topics can have one number, and so share a partition of the state
+    // topic.
     let mut open = BTreeMap::<i32, Vec<&mut Restore>>::new();
     for restore in restores {
         open.entry(restore.partition).or_default().push(restore);

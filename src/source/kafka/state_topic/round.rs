@@ -89,14 +89,14 @@ impl StateTopic {
     /// Whether a round should begin.
     pub fn is_round_due(&self, head: u64) -> bool {
         let Step::Idle { head: last_head } = self.round.step else { return false };
-        let has_news = head != last_head
+        let may_have_changes = head != last_head
             || self.owned.iter().any(|owned| !owned.has_committed || owned.next != owned.committed)
             || self.round.began.elapsed() > IDLE_INTERVAL;
-        has_news && !self.owned.is_empty() && Instant::now() >= self.round.due
+        may_have_changes && !self.owned.is_empty() && Instant::now() >= self.round.due
     }
 
-    /// Moves the partitions' offsets past the markers of transactions, which are no records. All records that the
-    /// library has given out must have been taken.
+    /// Moves the partitions' offsets past the markers of transactions, which are no records. All records that
+    /// the library has given out must have been taken.
     pub fn follow_positions(&mut self, client: &KafkaConsumer) -> anyhow::Result<()> {
         let positions = client.position()?;
         for owned in &mut self.owned {
@@ -122,13 +122,14 @@ impl StateTopic {
             owned.meet_barrier(inbox.take_checkpoints_of(owned.lease.id), &self.dead_letters);
             leases.push(owned.lease.id);
         }
-        let (head, is_for_before_stage) = (inbox.writer.journal().head(), inbox.writer.is_for_before_stage());
+        let head = inbox.writer.journal().head();
+        let is_for_before_stage = inbox.writer.is_for_before_stage();
         let barrier = self.leases.post_barrier(&self.source, leases, head, is_for_before_stage, is_final);
         self.round = Round { step: Step::Barrier(barrier), ..Round::new() };
     }
 
-    /// Takes the round as far as it can go without waiting. With `flushes`, outputs do not linger. Fails if the
-    /// leases are no longer valid.
+    /// Takes the round as far as it can go without waiting. With `flushes`, outputs do not linger. Fails if
+    /// the leases are no longer valid.
     pub fn advance(&mut self, client: &KafkaConsumer, flushes: bool) -> anyhow::Result<()> {
         self.check_session()?;
         let head = || client.context().inbox.lock().writer.journal().head();
@@ -171,8 +172,8 @@ impl StateTopic {
             }
         }
         // A round whose partitions have all gone has nothing left to wait for.
-        let is_void = self.owned.iter().all(|owned| owned.at_barrier.is_none());
-        if is_void && matches!(self.round.step, Step::Barrier(_) | Step::Delivery { .. }) {
+        let have_all_left = self.owned.iter().all(|owned| owned.at_barrier.is_none());
+        if have_all_left && matches!(self.round.step, Step::Barrier(_) | Step::Delivery { .. }) {
             self.end_round(head());
         }
         if !self.round.is_idle()
@@ -185,11 +186,8 @@ impl StateTopic {
                 "the group's offsets are not committed; if a partition moves now, its records since then are read again"
             );
         }
-        client
-            .context()
-            .metrics
-            .uncommitted
-            .set(self.owned.iter().map(|owned| owned.next - owned.committed).sum());
+        let uncommitted: i64 = self.owned.iter().map(|owned| owned.next - owned.committed).sum();
+        client.context().metrics.uncommitted.set(uncommitted);
         Ok(())
     }
 
@@ -197,7 +195,8 @@ impl StateTopic {
         self.session.check().map_err(|reason| anyhow!("{reason}; reading goes on from the last commit"))
     }
 
-    /// Whether all points and outputs of the source before this offset of the journal are settled.
+    /// Whether all points and outputs of the source before this offset of the journal are settled. Also notes
+    /// what the round waits for.
     fn is_delivered(&mut self, end: u64, flushes: bool) -> bool {
         let Some(progress) = self.leases.delivery_progress(&self.source, flushes) else { return false };
         let is_delivered = progress.settled_before >= end;
@@ -218,7 +217,8 @@ impl StateTopic {
     fn begin_transaction(&mut self, client: &KafkaConsumer, end: u64) -> anyhow::Result<()> {
         // This thread also serves the rebalances, so the partitions are ours in this generation of the group.
         let group = client.group_metadata().context("the consumer has no group")?;
-        let (mut commits, mut caches) = (Vec::new(), Vec::new());
+        let mut commits = Vec::new();
+        let mut caches = Vec::new();
         for owned in &mut self.owned {
             match owned.begin_commit(&self.dead_letters)? {
                 Some(commit) => {
@@ -231,14 +231,18 @@ impl StateTopic {
         if commits.is_empty() {
             return Ok(());
         }
-        let (committer, store, span) = (self.committer.clone(), self.store.clone(), tracing::Span::current());
+        let committer = self.committer.clone();
+        let store = self.store.clone();
+        let span = tracing::Span::current();
         let transact = move || {
             let _entered = span.enter();
             let began = Instant::now();
             let outcome = committer.lock().commit(&mut commits, &group);
             let mut partitions = Vec::from_iter(commits.into_iter().zip(caches));
-            let outcome = outcome.map(|ends| update_caches(&mut partitions, &ends, &store));
-            Transacted { partitions, outcome, took: began.elapsed() }
+            if let Ok(ends) = &outcome {
+                update_caches(&mut partitions, ends, &store);
+            }
+            Transacted { partitions, outcome: outcome.map(drop), took: began.elapsed() }
         };
         self.round.step = Step::Transaction {
             end,
@@ -248,7 +252,8 @@ impl StateTopic {
         Ok(())
     }
 
-    /// Waits for the transaction's thread, if there is one. A failure gives the partitions their changes back.
+    /// Waits for the transaction's thread, if there is one. A failure gives the partitions their changes
+    /// back.
     pub(super) fn end_transaction(&mut self, client: &KafkaConsumer) -> anyhow::Result<()> {
         let Step::Transaction { end, .. } = self.round.step else { return Ok(()) };
         let Step::Transaction { thread, .. } =
@@ -258,7 +263,7 @@ impl StateTopic {
         };
         let Transacted { partitions, outcome, took } =
             thread.join().ok().context("the thread that commits to the state topic has failed")?;
-        let is_void = self.owned.iter().all(|owned| owned.at_barrier.is_none());
+        let have_all_left = self.owned.iter().all(|owned| owned.at_barrier.is_none());
         for (commit, cache_backlog) in partitions {
             let Some(owned) = self.owned.iter_mut().find(|owned| owned.lease.id == commit.lease) else {
                 continue;
@@ -281,7 +286,7 @@ impl StateTopic {
                 self.end_round(member.inbox.lock().writer.journal().head());
             }
             // The partitions have left meanwhile, so the failure says nothing about those that we have now.
-            Err(_) if is_void => {}
+            Err(_) if have_all_left => {}
             Err(cause) => {
                 let since = self.commit_failure.take().map_or_else(Instant::now, |(since, _)| since);
                 self.commit_failure = Some((since, format!("cannot commit to the state topic: {cause:#}")));

@@ -10,8 +10,8 @@ use tokio::runtime::Handle;
 use crate::net::kafka::{self, Reporter, TIMEOUT, partition_count};
 use crate::source::kafka::Settings;
 
-/// The settings of a topic that we make. Only closed segments are compacted, and a new owner of a partition reads
-/// all the rest, so segments are small.
+/// The settings of a topic that we make. Only closed segments are compacted, and a new owner of a partition
+/// reads all the rest, so segments are small.
 const NEW_TOPIC_SETTINGS: [(&str, &str); 3] =
     [("cleanup.policy", "compact"), ("segment.bytes", "16777216"), ("segment.ms", "3600000")];
 
@@ -28,7 +28,8 @@ pub struct TopicFacts {
 #[error("there is no topic {0}")]
 pub struct NoInput(String);
 
-/// Checks the state topic, after making it if it is missing and `may_create`. Returns `None` if it is still missing.
+/// Checks the state topic, after making it if it is missing and `may_create`. Returns `None` if it is still
+/// missing.
 pub fn prepare(
     settings: &Settings,
     name: &str,
@@ -89,7 +90,8 @@ pub fn check_partitions(name: &str, partitions: u32, needed: u32) -> anyhow::Res
     Ok(())
 }
 
-/// Rewords an error that says that the login lacks a right. `right` is the one on the topic that the call needs.
+/// Rewords an error that says that the login lacks a right. `right` is the one on the topic that the call
+/// needs.
 pub fn explain(error: KafkaError, topic: &str, right: &str) -> anyhow::Error {
     match error.rdkafka_error_code() {
         Some(Code::TopicAuthorizationFailed) => {

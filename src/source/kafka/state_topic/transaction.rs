@@ -1,7 +1,7 @@
 //! Commits records of the state topic together with the group's offsets. The calls block.
 //!
-//! The offsets go with this member's generation of the group. So Kafka refuses the whole transaction of a worker
-//! that has lost its place in the group, whatever that worker believes.
+//! The offsets go with this member's generation of the group. So Kafka refuses the whole transaction of a
+//! worker that has lost its place in the group, whatever that worker believes.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -45,7 +45,7 @@ struct Deliveries {
 impl ClientContext for Deliveries {}
 
 impl ProducerContext for Deliveries {
-    /// Zero for a record other than a commit record.
+    /// A commit record's number among the partitions, counted from 1. Any other record has zero.
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, number: usize) {
@@ -64,12 +64,13 @@ pub struct Committer {
     config: ClientConfig,
     state_topic: String,
     timeout: Duration,
-    /// `None` before the first transaction, and after one whose outcome is unknown.
+    /// The producer, which is `None` before the first transaction, and after one whose outcome is unknown.
     producer: Option<BaseProducer<Deliveries>>,
 }
 
 impl Committer {
-    /// `id` must be this worker's alone. Kafka aborts a transaction that has been open for `timeout`.
+    /// Prepares a producer, which connects for its first transaction. `id` must be this worker's alone. Kafka
+    /// aborts a transaction that has been open for `timeout`.
     pub fn new(settings: &Settings, state_topic: &str, id: &str, timeout: Duration) -> anyhow::Result<Self> {
         let config = settings.cluster.config(&[
             ("transactional.id", id),
@@ -82,8 +83,8 @@ impl Committer {
         Ok(Self { config, state_topic: state_topic.into(), timeout, producer: None })
     }
 
-    /// Commits all partitions or none, and adds each one's commit record to its changes. Returns the offsets of those
-    /// records. After a failure, the same partitions can be given again.
+    /// Commits all partitions or none, and adds each one's commit record to its changes. Returns the offsets
+    /// of those records. After a failure, the same partitions can be given again.
     pub fn commit(
         &mut self,
         partitions: &mut [PartitionCommit],
@@ -196,8 +197,8 @@ impl Committer {
     }
 }
 
-/// Returns why the transaction has failed, since its records are then refused or discarded without that reason.
-/// The library gives it as the answer to any step, and refuses this one in any case.
+/// Returns why the transaction has failed, since its records are then refused or discarded without that
+/// reason. The library gives it as the answer to any step, and refuses this one in any case.
 fn cause_of(error: KafkaError, producer: &BaseProducer<Deliveries>) -> KafkaError {
     producer
         .begin_transaction()
