@@ -12,7 +12,8 @@ use crate::trigger::{Arrival, Output, Stage};
 /// A stage remembers each key that has changed, evicted ones too, until its changes are taken.
 const FORGET_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A stage that runs over past points for a replay or a backfill. Its timers go off as if the sources had never been down.
+/// A stage that runs over past points for a replay or a backfill. Its timers go off as if the sources had
+/// never been down.
 pub(super) struct Rerun {
     stage: Stage,
     /// The time from the first frame to the last timer that went off. `None` before the first frame.
@@ -35,7 +36,7 @@ impl Rerun {
         }
     }
 
-    /// Fails if the stage's script can no longer be run, unless the replay was aborted.
+    /// Fails if the stage can no longer be run, unless the rerun was aborted.
     pub fn check(&self) -> anyhow::Result<()> {
         if let Some(problem) = self.stage.failure()
             && !self.abort.is_cancelled()

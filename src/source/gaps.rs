@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::writer::checkpoints_of;
 use crate::journal::Checkpoints;
 
-/// The start of the key of each gap's checkpoint. It ends with the version of the JSON, and the gap's id follows.
+/// The prefix of each gap's checkpoint key. The prefix ends with the JSON's version, and the gap's id
+/// follows.
 pub(super) const GAP_KEY_PREFIX: &str = "/gaps-1/";
 /// How many of a gap's devices are named.
 const MAX_NAMED_DEVICES: usize = 5;
@@ -46,9 +47,9 @@ pub struct Gap {
     pub device_count: usize,
     /// The first few devices.
     pub devices: Vec<String>,
-    /// The points that have been forwarded to heal it.
+    /// The points that have been forwarded to heal the gap.
     pub points: u64,
-    /// Why it is not healed yet.
+    /// Why the gap is not healed yet.
     pub problem: Option<String>,
 }
 

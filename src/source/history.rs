@@ -14,8 +14,8 @@ use crate::model::{Batches, Precision};
 /// The key of the checkpoint by which a source's first run asks for its history. The backfills remove it.
 pub const HISTORY_WANTED_KEY: &str = "/history-wanted";
 
-/// How many times as long as a failed query took the next one is put off.
-const REST_AFTER_FAILURE: u32 = 4;
+/// After a failed query, the next one is put off by this multiple of the time that the failed one took.
+const FAILURE_DELAY_FACTOR: u32 = 4;
 /// How often a thread that waits for a [`QueryLock`] looks whether it is stopped.
 const STOP_POLL: Duration = Duration::from_millis(100);
 
@@ -25,7 +25,8 @@ pub type Turn<'a> = FairMutexGuard<'a, ()>;
 /// The part of a database that is to be read.
 #[derive(Debug, Clone)]
 pub struct HistoryQuery {
-    /// A device is read if each of these could have one of its series. Further series may come too.
+    /// The wanted paths. A device is read if each set could match one of its series. Further series may come
+    /// too.
     pub paths: Vec<PathSet>,
     /// The points' own times, in nanoseconds since the epoch.
     pub nanos: Range<i128>,
@@ -33,7 +34,7 @@ pub struct HistoryQuery {
     pub cursor: Option<String>,
     /// The bytes that a slice should have at most.
     pub max_slice_len: usize,
-    /// Ends any call at once, with an error.
+    /// Cancelling this token ends any call at once, with an error.
     pub stop: CancellationToken,
 }
 
@@ -46,17 +47,18 @@ pub struct HistoryQuery {
 /// - **Errors.** A call that fails can be made again, and then goes on from the same place.
 /// - **Privileges.** What the login may not read is an error, and is never left out.
 pub trait History: Send {
-    /// Connects and lists what is to be read, unless that is done. It is called before each [`Self::read`].
+    /// Connects and lists what is to be read, unless that is done. Call this before each [`Self::read`].
     fn prepare(&mut self) -> Result<(), HistoryError>;
 
-    /// Queries the next slice into `out`. It is called within [`QueryLock::query`].
+    /// Queries the next slice into `out`. Call this within [`QueryLock::query`].
     fn read(&mut self, out: &mut Batches) -> Result<Slice, HistoryError>;
 }
 
 /// Says how far one [`History::read`] has come.
 #[derive(Debug, Clone)]
 pub struct Slice {
-    /// Resumes after this slice. It is stored, and so must carry a version. `None` once all is read.
+    /// Where reading resumes after this slice, or `None` once all is read. The cursor is stored, and so must
+    /// carry a version.
     pub cursor: Option<String>,
     /// Whether the slice's devices have no further points.
     pub ends_devices: bool,
@@ -105,7 +107,8 @@ impl QueryLock {
 
     /// Runs a query once no other runs. With `needs_turn`, the log waits until the returned turn is dropped.
     ///
-    /// A query that fails slowly puts off the next one, so that the log has most of the time meanwhile.
+    /// A query that fails slowly puts off the next one, so that the log has most of the time meanwhile. The
+    /// caller must wait for [`Self::delay`] itself.
     pub fn query<T>(
         &self,
         needs_turn: bool,
@@ -114,11 +117,11 @@ impl QueryLock {
     ) -> Result<(T, Option<Turn<'_>>), HistoryError> {
         let stopped = || HistoryError::passing("the query was stopped");
         let _one_query = lock_unless_stopped(&self.one_query, stop).ok_or_else(stopped)?;
-        let turn = needs_turn.then(|| self.take_turn(stop).ok_or_else(stopped)).transpose()?;
+        let turn = if needs_turn { Some(self.take_turn(stop).ok_or_else(stopped)?) } else { None };
         let began = Instant::now();
         let result = query();
         if result.is_err() && !stop.is_cancelled() {
-            self.put_off(REST_AFTER_FAILURE * began.elapsed());
+            self.put_off(FAILURE_DELAY_FACTOR * began.elapsed());
         }
         Ok((result?, turn))
     }
@@ -169,7 +172,8 @@ mod tests {
 
     #[test]
     fn the_log_waits_only_for_a_query_that_needs_the_turn_and_not_past_a_stop() {
-        let (lock, stopped) = (QueryLock::default(), CancellationToken::new());
+        let lock = QueryLock::default();
+        let stopped = CancellationToken::new();
         stopped.cancel();
         for needs_turn in [false, true] {
             let log_waits = || Ok(lock.take_turn(&stopped).is_none());
@@ -179,7 +183,8 @@ mod tests {
 
     #[test]
     fn only_a_failed_query_puts_off_the_next() {
-        let (lock, stop) = (QueryLock::default(), CancellationToken::new());
+        let lock = QueryLock::default();
+        let stop = CancellationToken::new();
         lock.query(true, &stop, || Ok(())).unwrap();
         assert!(lock.next_query.lock().is_none());
         lock.query(true, &stop, || Err::<(), _>(HistoryError::passing("timed out"))).unwrap_err();

@@ -123,27 +123,29 @@ pub trait SourceConfig: Comparable + Debug + Send + Sync {
         None
     }
 
-    /// Returns a reader of what its database holds, which has yet to connect. The error says why there is none.
+    /// Returns a reader of what the source's database holds. The reader has yet to connect. The error says
+    /// why there is none.
     fn history(&self, _query: HistoryQuery) -> Result<Box<dyn History>, String> {
         Err("it reads no database".into())
     }
 
-    /// The most points a second that may be read from its database by query.
+    /// The most points a second that may be read from the source's database by query.
     fn max_query_rate(&self) -> Option<u64> {
         None
     }
 
-    /// Whether it heals its gaps, for which it looks up in the journal what it has forwarded already.
+    /// Whether the source heals its gaps, for which it looks up in the journal what it has forwarded already.
     fn heals_gaps(&self) -> bool {
         false
     }
 
-    /// Whether it keeps each partition's state with its server, so that all its points come under leases.
+    /// Whether the source keeps each partition's state with its server, so that all its points come under
+    /// leases.
     fn has_leases(&self) -> bool {
         false
     }
 
-    /// Whether it is told that its records are keyed by the first nodes of their devices.
+    /// Whether the settings say that the source's records are keyed by the first nodes of their devices.
     fn has_key_depth(&self) -> bool {
         false
     }

@@ -43,18 +43,18 @@ impl WatchQueue {
     fn offer(&self, len: usize, copy: impl FnOnce() -> WatchItem, count: impl FnOnce() -> u64) {
         let len = len + size_of::<WatchItem>();
         let mut waiting = self.waiting.lock();
-        let (seen, size) = &mut *waiting;
+        let (items, size) = &mut *waiting;
         let was_empty = *size == 0;
         if was_empty || *size + len <= MAX_WAITING_LEN {
-            seen.push_back(copy());
+            items.push_back(copy());
             *size += len;
             if was_empty {
                 self.notifier.notify();
             }
-        } else if let Some(WatchItem::Missed(missed)) = seen.back_mut() {
+        } else if let Some(WatchItem::Missed(missed)) = items.back_mut() {
             *missed += count();
         } else {
-            seen.push_back(WatchItem::Missed(count()));
+            items.push_back(WatchItem::Missed(count()));
         }
     }
 }
@@ -63,7 +63,8 @@ impl WatchQueue {
 #[derive(Clone, Default)]
 pub struct Watchers {
     queues: Arc<RwLock<Vec<Arc<WatchQueue>>>>,
-    /// Each record belongs to its stream's source, and goes with it.
+    /// Each stream's last message, by the source's name. The source owns the message, which is dropped with
+    /// it.
     last_messages: Arc<Mutex<BTreeMap<String, Weak<Mutex<LastMessage>>>>>,
 }
 
@@ -125,13 +126,16 @@ impl Watchers {
     /// Offers a message to each watch on the source `from`.
     pub(super) fn show_message(&self, from: &str, message: &Message<'_>, prepared: Prepared) {
         let queues = self.queues.read();
-        let is_on_it = |watch: &&Arc<WatchQueue>| matches!(&watch.target, WatchTarget::Messages { source } if source == from);
-        if !queues.iter().any(|watch| is_on_it(&watch)) {
+        let watches_source = |watch: &&Arc<WatchQueue>| match &watch.target {
+            WatchTarget::Messages { source } => source == from,
+            WatchTarget::Points(..) => false,
+        };
+        if !queues.iter().any(|watch| watches_source(&watch)) {
             return;
         }
         let len = message.topic.len() + message.payload.len() + prepared.size();
         let prepared = Arc::new(prepared);
-        for watch in queues.iter().filter(is_on_it) {
+        for watch in queues.iter().filter(watches_source) {
             let copy = || {
                 WatchItem::Message(message.to_owned_with(message.payload.to_vec().into()), prepared.clone())
             };
@@ -150,8 +154,8 @@ impl Watch {
     /// Waits for input, and returns all that is queued. Returns nothing if the timeout passes first.
     pub fn take(&self, timeout: Duration) -> VecDeque<WatchItem> {
         self.queue.notifier.wait(timeout);
-        let (seen, _size) = std::mem::take(&mut *self.queue.waiting.lock());
-        seen
+        let (items, _) = std::mem::take(&mut *self.queue.waiting.lock());
+        items
     }
 }
 

@@ -151,8 +151,8 @@ impl SourceWriter {
         self.origin = (precision, partition_id);
     }
 
-    /// Ends the current frame if our clock has jumped since it began. Triggers compare a point's time with its frame's,
-    /// so a row that is stamped after the jump would seem late, or from the future.
+    /// Ends the current frame if our clock has jumped since it began. Triggers compare a point's time with
+    /// its frame's, so a row that is stamped after the jump would seem late, or from the future.
     pub fn follow_clock(&mut self) {
         if !self.received.elapsed().is_ok_and(|age| age <= MAX_FRAME_AGE) {
             self.end_frame_early();
@@ -184,8 +184,8 @@ impl SourceWriter {
         }
     }
 
-    /// Counts a batch, shows it to live queries and traces, and adds its needed columns to the current frame. Returns how
-    /// many points those have.
+    /// Counts a batch, shows it to live queries and traces, and adds its needed columns to the current frame.
+    /// Returns how many points those have.
     pub fn take(&mut self, batch: &Batch<'_>, metrics: &SourceMetrics) -> u64 {
         self.follow_demand();
         self.watchers.show_batch(&self.source, batch);

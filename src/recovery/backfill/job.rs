@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::matching::Pattern;
 use crate::source::HistoryError;
 
-/// The start of the key of each job's checkpoint. It ends with the version of the JSON.
+/// The prefix of each job's checkpoint key. The prefix ends with the JSON's version.
 const KEY_PREFIX: &str = "\0backfill-1/";
 
 /// Names a job.
@@ -66,14 +66,14 @@ impl JobRecord {
     }
 }
 
-/// The life of a job. It is stored only while it is `Reading`.
+/// The phase that a job is in. A job is stored only while it is `Reading`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum JobState {
     Reading,
     /// All is journalled, and the trigger's sinks have yet to come to this offset.
     Delivering(u64),
     Done,
-    /// An operator has cancelled it, or its trigger or source is gone.
+    /// An operator has cancelled the job, or its trigger or source is gone.
     Cancelled,
 }
 

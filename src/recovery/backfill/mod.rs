@@ -37,7 +37,8 @@ const POLL: Duration = Duration::from_millis(50);
 /// A handle to all backfills. Clones share them.
 #[derive(Clone)]
 pub struct Backfills {
-    /// A job that has ended stays until the next of its trigger begins, so that its outcome can be read.
+    /// All jobs. One that has ended stays until the next of its trigger begins, so that its outcome can be
+    /// read.
     jobs: Arc<Mutex<BTreeMap<JobKey, Job>>>,
     storage: Storage,
     query_locks: QueryLocks,
@@ -82,7 +83,8 @@ impl Backfills {
         self.notifier.notify();
     }
 
-    /// Begins a job for each of the sources, and returns once those are saved. Fails if the trigger has one.
+    /// Begins a job for each of the sources, and returns once those are saved. Fails if the trigger has a
+    /// job that has not ended.
     pub fn begin(&self, trigger: &str, sources: &[String], extent: &Extent) -> anyhow::Result<()> {
         let keys = sources.iter().map(|source| JobKey { trigger: trigger.into(), source: source.clone() });
         let saved = {

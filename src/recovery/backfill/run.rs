@@ -46,7 +46,7 @@ pub fn backfill_caveat(trigger: &Trigger) -> Option<&'static str> {
 /// What a trigger has made of one slice.
 #[derive(Default)]
 pub struct Outputs {
-    /// Each is for one frame.
+    /// The outputs, with one item for each frame.
     pub frames: Vec<(FrameKind, Precision, Batches)>,
     /// The points that the logic has failed on, each with the reason.
     pub failed: Vec<(String, Precision, Batches)>,
@@ -67,8 +67,8 @@ impl Output for Outputs {
 impl Outputs {
     /// Has `write` add to the last frame if that is of this kind and has room, and otherwise to a new one.
     fn add(&mut self, kind: &FrameKind, precision: Precision, write: impl FnOnce(&mut Batches)) {
-        let fits = |last: &(FrameKind, Precision, Batches)| {
-            last.0 == *kind && last.1 == precision && last.2.as_bytes().len() < FRAME_LEN
+        let fits = |(last_kind, last_precision, batches): &(FrameKind, Precision, Batches)| {
+            *last_kind == *kind && *last_precision == precision && batches.as_bytes().len() < FRAME_LEN
         };
         if !self.frames.last().is_some_and(fits) {
             self.frames.push((kind.clone(), precision, Batches::default()));
@@ -115,7 +115,7 @@ pub struct BackfillRun {
 }
 
 impl BackfillRun {
-    /// Prepares a run that goes on after `cursor`. It connects to nothing.
+    /// Creates a run that goes on after `cursor`, without connecting yet.
     pub fn new(
         backfills: &Backfills,
         config: &Config,
@@ -236,6 +236,7 @@ impl BackfillRun {
         Ok(())
     }
 
+    /// Selects a slice's columns, and forwards them or puts them through the logic.
     fn run_trigger(&mut self, queried: &Batches, slice: &Slice) -> Result<Outputs, HistoryError> {
         let mut outputs = Outputs::default();
         let name = &self.trigger.logic.name;

@@ -34,7 +34,7 @@ const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// A job that is being worked on.
 struct OpenRun {
     run: BackfillRun,
-    /// The job's record as of the run's last slice. It is ahead of the stored one within a device.
+    /// The job's record as of the run's last slice. Within a device, this is ahead of the stored record.
     record: JobRecord,
     /// The job's token, which the run stops by.
     cancel: CancellationToken,
@@ -97,7 +97,8 @@ impl Scheduler {
         }
     }
 
-    /// Moves a job on if it can. `lag` is how far its trigger was behind `head`. Returns whether it has read a slice.
+    /// Moves a job on if possible. `lag` is how far the job's trigger was behind `head`. Returns whether a
+    /// slice was read.
     fn give_turn(
         &mut self,
         config: &Config,
@@ -153,7 +154,8 @@ impl Scheduler {
         }
     }
 
-    /// Journals a job's next slice, unless it must wait for its turn or for the rate. Returns whether it has.
+    /// Journals a job's next slice, unless too many runs are open or the query must wait for the rate.
+    /// Returns whether a slice was journalled.
     fn read_slice(
         &mut self,
         config: &Config,
@@ -319,12 +321,12 @@ impl Scheduler {
     }
 }
 
-/// Turns each source's wish for its history into a job for each trigger that reads the source.
+/// Turns each source's request for its history into a job for each trigger that reads the source.
 fn adopt_wanted_history(backfills: &Backfills, config: &Config) {
     let journal = &backfills.storage.journal;
     for source in config.sources.keys() {
-        let wish = checkpoint_key(source, HISTORY_WANTED_KEY);
-        if !journal.has_checkpoint(&wish) {
+        let request_key = checkpoint_key(source, HISTORY_WANTED_KEY);
+        if !journal.has_checkpoint(&request_key) {
             continue;
         }
         let triggers = config
@@ -339,8 +341,8 @@ fn adopt_wanted_history(backfills: &Backfills, config: &Config) {
         let keys = triggers.map(|(trigger, _)| JobKey { trigger: trigger.clone(), source: source.clone() });
         let mut checkpoints = backfills.add_jobs(&mut backfills.jobs.lock(), keys, &Extent::default());
         info!(source, triggers = checkpoints.len(), "sending the database's history");
-        checkpoints.insert(wish, Vec::new());
-        // If the journal has closed, the wish stays for the next start.
+        checkpoints.insert(request_key, Vec::new());
+        // If the journal has closed, the request stays for the next start.
         let _ = journal.append(PendingFrame::only_checkpoints(checkpoints)).blocking_recv();
     }
 }

@@ -180,7 +180,9 @@ impl Settings {
             }
         }
         settings.rescan_interval.positive("rescan_interval")?;
-        settings.read_interval.map(|interval| interval.positive("read_interval")).transpose()?;
+        if let Some(interval) = settings.read_interval {
+            interval.positive("read_interval")?;
+        }
         settings.check_login()?;
         Ok(settings)
     }
@@ -221,7 +223,7 @@ impl Settings {
             data_dirs.extend(home.iter().flat_map(|home| home.data_dirs.clone()));
         }
         let beside_the_data = data_dirs.first().and_then(|dir| Some(dir.parent()?.join("system")));
-        let system_dirs = home.map(|home| home.system_dir.clone()).into_iter().chain(beside_the_data);
+        let mut system_dirs = home.map(|home| home.system_dir.clone()).into_iter().chain(beside_the_data);
         let mut access = None;
         if let Some(login) = self.username.as_deref().zip(self.password.as_ref()) {
             let address = match &self.address {
@@ -244,7 +246,7 @@ impl Settings {
         }
         Ok(HealOptions {
             access,
-            system_dir: system_dirs.clone().find(|dir| dir.is_dir()).or(system_dirs.take(1).next()),
+            system_dir: system_dirs.clone().find(|dir| dir.is_dir()).or(system_dirs.next()),
             data_dirs,
             can_tell_loads: home.is_none_or(|home| home.can_tell_loads),
             timeout: self.heal_timeout.map_or(DEFAULT_HEAL_TIMEOUT, |timeout| timeout.0),

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// Stands before a cursor's JSON.
+/// The format's version, which stands before a cursor's JSON.
 const VERSION: &str = "1:";
 
 /// A table, and a place in it. Tables are read in the order of their paths.

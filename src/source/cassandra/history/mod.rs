@@ -32,7 +32,7 @@ pub struct TableHistory {
     query: HistoryQuery,
     /// The session and the schema. A failure drops them, so that the next try gets both anew.
     node: Option<Node>,
-    /// Whether no slice was read since the schema was.
+    /// Whether the schema was read after the last slice.
     is_schema_fresh: bool,
     /// Where the next slice begins, or `None` before the first.
     cursor: Option<Cursor>,
@@ -78,7 +78,8 @@ impl TableHistory {
         let Some(table) = node.tables.get(number) else { return Ok(end) };
         let (cursor, ends_devices, tables_done) = match self.step(node, table, out)? {
             Some(place) => {
-                let (ends_devices, share) = (table.ends_devices(&place), place.share());
+                let ends_devices = table.ends_devices(&place);
+                let share = place.share();
                 (cursor_at(table, place), ends_devices, number as f64 + share)
             }
             None => {

@@ -19,8 +19,8 @@ use crate::net::root_cause;
 use crate::source::cassandra::{Settings, catalog};
 use crate::source::{HistoryError, HistoryQuery};
 
-/// Misses no write that a quorum of this datacenter has acknowledged, and with up to two replicas none at all
-/// that was acknowledged here. `ALL` would halt whenever a node is down.
+/// The consistency of all reads. They miss no write that a quorum of this datacenter has acknowledged, and
+/// with up to two replicas none at all that was acknowledged here. `ALL` would halt whenever a node is down.
 const CONSISTENCY: Consistency = Consistency::LocalQuorum;
 
 /// Why a table cannot be read.

@@ -27,14 +27,16 @@ pub struct RowLimit {
 }
 
 impl RowLimit {
-    /// Starts low. A page has about a second's points at most, so that `max_rate` is kept without long bursts.
+    /// Creates a limit that starts low. A page has about a second's points at most, so that `max_rate` is
+    /// kept without long bursts.
     pub fn new(table: &TableQueries, max_rate: Option<u64>) -> Self {
         let points = max_rate.and_then(|rate| usize::try_from(rate).ok()).unwrap_or(usize::MAX);
         let max = (points / table.live.columns.len().max(1)).clamp(MIN_ROWS, MAX_ROWS);
         Self { rows: FIRST_ROWS.min(max), max }
     }
 
-    /// Aims at half of `max_len` bytes, after a page of so many rows and bytes.
+    /// Adjusts the limit after a page of so many rows and bytes, so that the next has half of `max_len`
+    /// bytes.
     fn follow(&mut self, rows: usize, len: usize, max_len: usize) {
         if let Some(fitting) = rows.saturating_mul(max_len / 2).checked_div(len) {
             self.rows = fitting.min(self.rows * 4).clamp(MIN_ROWS, self.max);

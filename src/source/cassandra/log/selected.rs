@@ -249,7 +249,8 @@ fn elements<'a>(
     }
     let mut elements = Vec::new();
     for number in 0..count {
-        let (write_time, ttl) = (item(&mut write_times)?, item(&mut ttls)?);
+        let write_time = item(&mut write_times)?;
+        let ttl = item(&mut ttls)?;
         let (path, value) = match kind {
             Type::Set(_) => (value.prefixed()?.into(), Some(&[][..])),
             Type::Map(..) => (value.prefixed()?.into(), item(&mut value)?),

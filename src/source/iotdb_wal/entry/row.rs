@@ -132,7 +132,8 @@ fn tagged_value<'a>(fields: &mut FieldReader<'a>) -> Result<Option<(DataType, &'
     match fields.u8()? {
         NULL => Ok(None),
         TYPED_NULL => {
-            let _type_code = fields.u8()?;
+            // Skips the type code.
+            fields.u8()?;
             Ok(None)
         }
         code => {

@@ -13,9 +13,9 @@ use crate::source::iotdb_wal::entry::EntryError;
 use crate::source::iotdb_wal::history::DeviceId;
 
 const SPACES: [&str; 2] = ["sequence", "unsequence"];
-/// A TsFile to which nothing has been flushed has only its header.
+/// The length of a TsFile's header, which is all that the file has until points are flushed to it.
 const HEADER_LEN: u64 = 7;
-/// How often the folders are listed until two listings agree.
+/// The most times that the folders are listed in search of two listings that agree.
 const MAX_LISTINGS: usize = 20;
 
 /// The folder of one time partition of one region.
@@ -85,7 +85,8 @@ struct ListedPartition {
     listing: Listing,
     /// The folder's time of modification at the last listing.
     modified: Option<SystemTime>,
-    /// Whether the listing before found that time too. Only then can no change have shared it.
+    /// Whether the listing before found the same time. Until then, a change within that tick of the clock
+    /// could have been missed.
     is_settled: bool,
 }
 
@@ -165,7 +166,8 @@ pub fn spans_of<'a>(files: impl Iterator<Item = &'a SealedFile>) -> Result<Devic
     Ok(devices)
 }
 
-/// A tree device's segments are parts of its path. Those of a table's device are the table's name and the tags.
+/// Builds a device's id from its segments. A tree device's segments are parts of its path. Those of a table's
+/// device are the table's name and the tags.
 fn device_id(database: &str, segments: Vec<Option<String>>) -> DeviceId {
     let mut segments = segments.into_iter();
     let first = segments.next().flatten().unwrap_or_default();

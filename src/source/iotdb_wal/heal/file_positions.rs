@@ -17,12 +17,13 @@ const MAX_LOADS: usize = 500;
 /// The highest progress indexes whose writes have all been forwarded. It is stored as a JSON checkpoint.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FilePositions {
+    /// The last forwarded write under SimpleConsensus.
     simple: Option<Counter>,
     /// When the latest file without an index was written.
     unindexed: Option<SystemTime>,
     /// By DataNode: all loads up to this one are forwarded.
     loaded: BTreeMap<i32, Counter>,
-    /// The later loads that are forwarded, sorted, each with the time when.
+    /// The later loads that are forwarded, sorted, each with the time at which that was recorded.
     recent_loads: Vec<(Load, SystemTime)>,
 }
 

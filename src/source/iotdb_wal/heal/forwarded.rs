@@ -38,7 +38,7 @@ pub struct Forwarded {
 }
 
 impl Forwarded {
-    /// Takes the path of each device, and the spans in which its points matter.
+    /// Creates an empty set from the path of each device, and the spans in which its points matter.
     pub fn new(spans: impl Iterator<Item = (String, Spans)>) -> Self {
         let runs = |(path, spans)| (path, DeviceRuns { spans, series: HashMap::default() });
         Self { devices: spans.map(runs).collect(), runs: 0, max_runs: MAX_RUNS }
@@ -139,7 +139,7 @@ impl Forwarded {
         self.filter(batch, out, |run, _, _| run.is_some_and(|run| is_doubtful(run)));
     }
 
-    /// Adds to `out` the points that `keeps` accepts. That gets the run in which a point lies, if any.
+    /// Adds to `out` the points that `keeps` accepts. `keeps` is given the run in which a point lies, if any.
     fn filter(
         &mut self,
         batch: &Batch<'_>,

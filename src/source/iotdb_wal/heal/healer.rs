@@ -45,7 +45,7 @@ const NEEDS_A_LOGIN: &str =
 /// The open TsFiles that may have a gap's points, which must be sealed before it can be healed.
 struct AwaitedFiles {
     paths: BTreeSet<PathBuf>,
-    /// When to ask IoTDB to seal them. `None` once it has been asked.
+    /// When to ask IoTDB to seal the files. `None` once IoTDB has been asked.
     flush_at: Option<Instant>,
 }
 
@@ -76,12 +76,13 @@ pub struct Healer {
     early_loads: Vec<EarlyLoads>,
     /// See [`Repair::furthest`].
     furthest: Option<Cursor>,
-    /// By gap.
+    /// The files that each gap waits for, by the gap's id.
     awaited: BTreeMap<u64, AwaitedFiles>,
     writer: BlockingWriter,
     query_lock: QueryLock,
     metrics: WalMetrics,
     failures: Throttle,
+    /// Whether the source's last error was set by the healer.
     has_reported: bool,
     stop: CancellationToken,
 }
@@ -231,9 +232,9 @@ impl Healer {
             };
             repair.run(&ready, has_deletes)?;
             if let Some(mut positions) = self.positions.clone() {
-                let (files, settled): (Vec<_>, Vec<_>) =
+                let (early, settled): (Vec<_>, Vec<_>) =
                     chosen.into_iter().partition(|file| self.settled_loads.has_new_load(file));
-                self.early_loads.push(EarlyLoads { files, deletes_read, healed_at: Instant::now() });
+                self.early_loads.push(EarlyLoads { files: early, deletes_read, healed_at: Instant::now() });
                 positions.pass_loads(&settled);
                 self.save_positions(positions);
             }
@@ -250,6 +251,7 @@ impl Healer {
         Ok(())
     }
 
+    /// Marks a gap as healed, and warns if it may have had deletes, which no query shows.
     fn close(&self, record: &GapRecord) {
         self.metrics.gaps_healed.inc();
         if matches!(record.scope.cause, Cause::Vanished | Cause::Damaged) && self.writer.wants_deletes() {
@@ -308,7 +310,8 @@ impl Healer {
             let was_unknown = gap.device_count == 0;
             gap.set_extent(first.zip(last), spans.len(), spans.keys().map(|id| id.path()));
             if was_unknown && let Some((from, to)) = gap.from.zip(gap.to) {
-                let (device_count, devices) = (gap.device_count, gap.devices.join(", "));
+                let device_count = gap.device_count;
+                let devices = gap.devices.join(", ");
                 warn!(gap = gap.id, %from, %to, device_count, devices, "the gap may lack points of these times and devices");
             }
         });
@@ -371,23 +374,24 @@ impl Healer {
 
     /// Looks for loaded files, and moves the file positions past what the WAL has shown.
     ///
-    /// Both go by the search before this one, and only if the tailer has caught up since. So no older write
-    /// can follow a loaded point, and a write that was flushed before it was logged has had time to show.
+    /// Both steps use the files of the previous search, and wait until the tailer has caught up since then.
+    /// So no older write can follow a loaded point, and a write that was flushed before it was logged has had
+    /// time to show.
     fn scan(&mut self, is_last_pass: bool) {
         self.next_scan = Instant::now() + SCAN_INTERVAL;
         self.set_first_positions();
         let Some(mut positions) = self.positions.clone() else { return };
-        let (caught_up_to, deletes_read, causes) = {
-            let state = self.ledger.state();
-            (
-                state.caught_up_to,
-                state.deletes_read,
-                Vec::from_iter(state.open().map(|record| record.scope.cause)),
-            )
-        };
+        let state = self.ledger.state();
+        let caught_up_to = state.caught_up_to;
+        let deletes_read = state.deletes_read;
+        let causes = Vec::from_iter(state.open().map(|record| record.scope.cause));
+        drop(state);
         let files = match self.files.list_quickly() {
             Ok(listing) => listing.sealed,
-            Err(error) => return self.report("cannot look for loaded files", &error),
+            Err(error) => {
+                self.report("cannot look for loaded files", &error);
+                return;
+            }
         };
         if causes.is_empty() {
             self.clear_report();

@@ -19,7 +19,7 @@ use crate::source::{CheckpointWriter, SourceWriter};
 
 /// How many healed gaps are remembered.
 const MAX_HEALED: usize = 50;
-/// With this many open gaps, a new one is left out if an earlier one covers it.
+/// With this many open gaps, a new one that holds back no entries is left out if an earlier one covers it.
 const MAX_OPEN: usize = 100;
 
 /// Why points may be missing.
@@ -96,11 +96,11 @@ pub struct LedgerState {
     pub caught_up_to: Option<Instant>,
     /// How many deletes the tailer has read.
     pub deletes_read: u64,
-    /// The healer is about to query, and waits until the tailer has noted where each log ends.
+    /// Whether the healer is about to query, and waits until the tailer has noted where each log ends.
     pub wants_log_ends: bool,
     /// The spans that the last heal has queried, until the tailer takes them.
     pub healed_spans: Option<DeviceSpans>,
-    /// The tailer has ended, so the healer makes one last pass.
+    /// Whether the tailer has ended, after which the healer makes one last pass.
     pub has_tailer_ended: bool,
 }
 
@@ -147,10 +147,12 @@ impl Ledger {
         self.state().open().cloned().collect()
     }
 
-    /// Records a new gap. That is journalled ahead of any position past the gap.
+    /// Records a new gap, which is journalled ahead of any position past the gap. With `holds`, the tailer
+    /// holds back the later entries.
     pub(super) fn add(&self, scope: Scope, place: String, holds: bool) {
         let mut state = self.state();
-        // With a heal under way, an earlier gap may be about to close.
+        // A gap that holds back entries is always recorded, since a heal may be about to close the earlier
+        // one.
         if !holds
             && state.open().count() >= MAX_OPEN
             && state.open().any(|earlier| earlier.scope.covers(&scope))
@@ -176,6 +178,7 @@ impl Ledger {
         }
     }
 
+    /// Journals a record, and forgets the healed gaps beyond [`MAX_HEALED`].
     fn store(&self, state: &mut LedgerState, record: GapRecord) {
         let id = record.gap.id;
         self.checkpoints.save(&format!("{GAP_KEY_PREFIX}{id}"), &record);

@@ -102,6 +102,7 @@ impl Repair<'_> {
                 continue;
             }
             for path in std::mem::take(&mut work.unchecked) {
+                // The runs of forwarded points whose checksums did not add up are queried again, and sent.
                 let doubtful = work.forwarded.doubtful_spans(&path);
                 let devices = by_path.get(path.as_str()).into_iter().flatten();
                 let mut again = self.reader(devices.map(|device| (*device, &doubtful)));
@@ -177,14 +178,15 @@ impl Repair<'_> {
         Ok(forwarded)
     }
 
-    /// Queries one slice, and journals the points that `keep` lets through. Returns whether it ends its devices.
+    /// Queries one slice, and journals the points that `keep` lets through. Returns whether the slice's
+    /// devices are read to their end.
     fn heal_slice(
         &mut self,
         reader: &mut RangeReader,
         work: &mut Work<'_>,
         keep: fn(&mut Forwarded, &Batch<'_>, &mut Batches),
     ) -> Result<bool, HistoryError> {
-        self.await_turn(work.gaps)?;
+        self.await_rate_and_room(work.gaps)?;
         reader.connect(self.client)?;
         let mut queried = Batches::default();
         let (ends_devices, _turn) =
@@ -210,7 +212,7 @@ impl Repair<'_> {
     }
 
     /// Waits until the rate allows a query, and the journal has room for its result.
-    fn await_turn(&self, gaps: &[(GapRecord, DeviceSpans)]) -> Result<(), HistoryError> {
+    fn await_rate_and_room(&self, gaps: &[(GapRecord, DeviceSpans)]) -> Result<(), HistoryError> {
         self.check_stop()?;
         while !self.query_lock.delay().is_zero() {
             self.pause(self.query_lock.delay())?;

@@ -57,13 +57,15 @@ impl ProgressIndex {
             RECOVER => {
                 for _ in 0..fields.count()? {
                     let node = fields.i32()?;
-                    let _inner_kind = fields.i16()?;
+                    // Skips the kind of the inner index.
+                    fields.i16()?;
                     self.recover.push((node, (fields.i32()?, fields.i64()?)));
                 }
             }
             HYBRID if depth < MAX_DEPTH => {
                 for _ in 0..fields.count()? {
-                    let _inner_kind = fields.i16()?;
+                    // Skips the kind of the inner index, which that index states again.
+                    fields.i16()?;
                     self.read(fields, depth + 1)?;
                 }
             }
@@ -78,7 +80,7 @@ impl ProgressIndex {
 pub struct Resource {
     /// Each device's segments, with the first and last time of its points.
     pub devices: Vec<(Segments, (i64, i64))>,
-    /// Empty if the file has no index, or one that cannot be read.
+    /// The progress index, which is empty if the file has none, or one that cannot be read.
     pub progress: ProgressIndex,
 }
 
@@ -102,9 +104,11 @@ pub fn decode(bytes: &[u8]) -> Result<Resource, EntryError> {
 
 /// Reads on from the devices to the progress index.
 fn read_progress(fields: &mut FieldReader<'_>) -> Result<ProgressIndex, EntryError> {
-    let _plan_indexes = fields.take(16)?;
+    // Skips the two plan indexes.
+    fields.take(16)?;
     if fields.name()?.ends_with(".mods2") {
-        let _offset = fields.i64()?;
+        // Skips the offset in the file of deletes.
+        fields.i64()?;
     }
     let mut progress = ProgressIndex::default();
     loop {

@@ -39,7 +39,7 @@ pub struct GapTracker {
     replicas: Replicas,
     /// By node: the file and offset at which its log ended before the last heal made its first query.
     log_ends: BTreeMap<String, (u64, u64)>,
-    /// The spans that the last heal has queried, by whether the device is a table's and by its path.
+    /// The spans that the last heal has queried, by device path: first in the tree model, then in tables.
     superseded: [HashMap<String, Spans>; 2],
 }
 
@@ -153,16 +153,22 @@ impl GapTracker {
         let [of_tree, of_tables] = &mut self.superseded;
         for (id, spans) in spans.into_iter().flatten() {
             match &id {
-                DeviceId::Tree(path) => of_tree.insert(path.clone(), spans),
+                DeviceId::Tree(path) => {
+                    of_tree.insert(path.clone(), spans);
+                }
                 // The tags null and 'null' give the same path, so such a device may be another.
-                DeviceId::Table { .. } if id.path().contains(".null") => None,
-                DeviceId::Table { .. } => of_tables.insert(id.path(), spans),
-            };
+                DeviceId::Table { .. } if id.path().contains(".null") => {}
+                DeviceId::Table { .. } => {
+                    of_tables.insert(id.path(), spans);
+                }
+            }
         }
     }
 
     /// Whether a heal has already forwarded a batch's points, or later values of them. That holds if the batch was
-    /// logged before the heal began, and lies within the spans that it has queried.
+    /// logged before the heal began, and lies within the spans that the heal has queried.
+    ///
+    /// A batch of deletes is counted for the healer, and nothing after it is superseded.
     pub fn is_superseded(&mut self, node: &str, at: &WalPosition, batch: &Batch<'_>) -> bool {
         // A delete erases healed points at the receiver, so the writes and loads after it must be forwarded.
         if batch.details.is_some() {

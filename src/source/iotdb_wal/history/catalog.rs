@@ -14,12 +14,12 @@ use crate::net::iotdb::{Model, TableColumns, code, sql_name, sql_path};
 use crate::source::HistoryError;
 use crate::source::iotdb_wal::is_internal;
 
-/// What tells a device from all others. Its path does not, since the data models can share one.
+/// Identifies a device. A path cannot, since devices of the two data models can share one.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum DeviceId {
     /// A path in canonical form.
     Tree(String),
-    /// The tags' values are in the table's order, without trailing nulls.
+    /// A device of a table. The tags' values are in the table's order, without trailing nulls.
     Table { database: String, table: String, tags: Vec<Option<String>> },
 }
 
@@ -29,7 +29,7 @@ pub struct Device {
     pub id: DeviceId,
     pub path: String,
     is_aligned: bool,
-    /// The columns of its table, if it is in one.
+    /// The columns of the device's table, if it is in one.
     pub table_columns: Option<Arc<TableColumns>>,
 }
 
@@ -63,7 +63,7 @@ impl Device {
         if self.table_columns.is_some() { Model::Table } else { Model::Tree }
     }
 
-    /// Iterates over the tags of its table, each with its name and this device's value.
+    /// Iterates over the tags of the device's table, each with its name and this device's value.
     pub fn tags(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         let values = if let DeviceId::Table { tags, .. } = &self.id { tags.as_slice() } else { &[] };
         let names = self.table_columns.iter().flat_map(|columns| &columns.tags);
@@ -202,7 +202,8 @@ fn list_tables(client: &mut Client, database: &str) -> Result<Vec<String>, Histo
         Err(error) if error.has_code(&[code::NO_SUCH_DATABASE]) => Vec::new(),
         rows => rows.map_err(|error| client.explain(&error))?,
     };
-    let tables = rows.into_iter().filter(|[_name, _ttl, _status, _comment, kind]| !kind.starts_with("VIEW"));
+    // The columns are the table's name, TTL, status, comment and kind.
+    let tables = rows.into_iter().filter(|[_, _, _, _, kind]| !kind.starts_with("VIEW"));
     Ok(tables.map(|[name, ..]| name).collect())
 }
 

@@ -17,7 +17,7 @@ pub struct Access {
     pub max_rate: Option<u64>,
 }
 
-/// Has up to one session for each data model, which it opens when one is needed.
+/// A client of IoTDB, with up to one session for each data model. A session is opened when it is needed.
 pub struct Client {
     pub access: Access,
     tree: Option<Session>,
@@ -76,6 +76,7 @@ impl Client {
         Ok(())
     }
 
+    /// Turns an error into one for the operator, which names the server and says whether it may pass.
     pub fn explain(&self, error: &IotdbError) -> HistoryError {
         let message = format!("{}: {error}", self.access.server.address);
         let needs_an_operator = match error {

@@ -19,8 +19,8 @@ pub struct Grants {
 pub fn check_login(client: &mut Client) -> Result<(), HistoryError> {
     client.connect(Model::Tree)?;
     let of_tree = Grants::read(client, Model::Tree)?;
-    let tops = of_tree.granted.iter().filter_map(|(_, scope)| scope.strip_suffix(".**"));
-    if tops.into_iter().any(|top| of_tree.require_path(top).is_ok())
+    let mut tops = of_tree.granted.iter().filter_map(|(_, scope)| scope.strip_suffix(".**"));
+    if tops.any(|top| of_tree.require_path(top).is_ok())
         || Grants::read(client, Model::Table)?.has(&["SELECT"], |_| true)
     {
         return Ok(());
@@ -35,7 +35,8 @@ impl Grants {
         if username != ADMINISTRATOR {
             let name = if model == Model::Tree { sql_node(&username) } else { sql_name(&username) };
             let sql = format!("LIST PRIVILEGES OF USER {name}");
-            for [_role, scope, privilege] in client.ask(model, async |session| session.texts(&sql).await)? {
+            // The first column names the role.
+            for [_, scope, privilege] in client.ask(model, async |session| session.texts(&sql).await)? {
                 granted.push((privilege, scope));
             }
         }

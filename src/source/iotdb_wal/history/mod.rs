@@ -26,7 +26,7 @@ pub struct IotdbHistory {
     query: HistoryQuery,
     /// The table databases that have data files here. One of them that the login cannot see is an error.
     known_databases: BTreeSet<String>,
-    /// `None` until the devices are listed.
+    /// The reader of the devices' ranges. `None` until the devices are listed.
     reader: Option<RangeReader>,
 }
 
@@ -35,7 +35,8 @@ impl IotdbHistory {
         Self { client: Client::new(access, query.stop.clone()), query, known_databases, reader: None }
     }
 
-    fn plan(&mut self) -> Result<RangeReader, HistoryError> {
+    /// Lists the devices, and returns a reader that begins at the query's cursor.
+    fn open_reader(&mut self) -> Result<RangeReader, HistoryError> {
         let cursor = self.query.cursor.as_deref().map(Cursor::read).transpose()?;
         let precision = self.client.access.precision;
         // Both ends are rounded up, since the query's end is not included.
@@ -59,7 +60,7 @@ impl IotdbHistory {
 impl History for IotdbHistory {
     fn prepare(&mut self) -> Result<(), HistoryError> {
         if self.reader.is_none() {
-            self.reader = Some(self.plan()?);
+            self.reader = Some(self.open_reader()?);
         }
         self.reader.as_ref().map_or(Ok(()), |reader| reader.connect(&mut self.client))
     }

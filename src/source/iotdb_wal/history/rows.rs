@@ -7,17 +7,17 @@ use super::{DeviceId, DeviceRange};
 use crate::model::{Batches, path};
 use crate::net::iotdb::{IotdbError, QueryResult, ResultBlock, Status, TableColumns};
 
-/// How much a result has.
+/// The extent of a query's result.
 #[derive(Default)]
 pub struct RowsRead {
     pub rows: usize,
-    /// The times of its first and last row.
+    /// The times of the result's first and last row.
     pub times: Option<(i64, i64)>,
 }
 
 /// What each of a result's columns is for, by its number.
 struct Roles {
-    /// `None` if the times are the block's own.
+    /// The time column. `None` if the times are the block's own.
     time: Option<usize>,
     /// The columns that tell devices apart: a table's tags, or the device's path. One tree device has none.
     keys: Vec<usize>,
@@ -64,7 +64,8 @@ pub fn to_batches(
 }
 
 impl Roles {
-    /// A result of several devices has the device first. That of one device names its columns by whole paths.
+    /// Finds the roles in a result of the tree model. A result of several devices has the device first. That
+    /// of one device names its columns by whole paths.
     fn of_tree(result: &QueryResult, has_many_devices: bool) -> Self {
         let keys = if has_many_devices { vec![0] } else { Vec::new() };
         let columns = result.columns.iter().enumerate().skip(keys.len());
