@@ -26,16 +26,15 @@ pub(super) fn provide(definition: &mut Definition, config: &Config) -> Vec<Strin
     };
     let mut warnings = Vec::new();
     for sink in definition.sinks.iter().filter(|sink| sink.takes_alerts).map(|sink| &sink.name) {
-        for name in
-            BTreeSet::from_iter(config.sinks.get(sink).into_iter().flat_map(|sink| sink.placeholders()))
-        {
+        let placeholders = config.sinks.get(sink).into_iter().flat_map(|sink| sink.placeholders());
+        for name in BTreeSet::from_iter(placeholders) {
             let is_own = alert.labels.get(name).is_some_and(|text| !text.is_empty())
                 || alert.annotations.contains_key(name);
             let is_of_path = ["device", "measurement"].contains(&name) || node_number(name).is_some();
             // A sink takes the path's parts from the label `series` or `device`, if the alert has left that as it is.
             let has_path_label =
                 !has_groups && !["series", "device"].iter().any(|label| alert.labels.contains_key(*label));
-            let is_there = match name {
+            let needs_no_annotation = match name {
                 _ if ALERT_NAMES.contains(&name) => {
                     if is_own {
                         warnings.push(format!("{{{{.{name}}}}} in the sink {sink} is the alert's own, and hides its label or annotation of that name; rename that label or annotation"));
@@ -47,7 +46,7 @@ pub(super) fn provide(definition: &mut Definition, config: &Config) -> Vec<Strin
                 "series" if has_groups || has_path_label => true,
                 _ => is_own || (is_of_path && has_path_label),
             };
-            if is_there {
+            if needs_no_annotation {
                 continue;
             }
             if attributes.contains(&name) && is_secret(name) {

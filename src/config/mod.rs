@@ -144,8 +144,9 @@ impl Config {
         Ok(config)
     }
 
-    /// Works out what depends on all parts together: the sources of each trigger, the default of
-    /// `journal.when_full`, and feedback loops. Call this after adding or removing any part.
+    /// Works out what depends on all parts together: the sources of each trigger, and the default of
+    /// `journal.when_full`. Refuses feedback loops, and a sink that would end a source's session. Call this
+    /// after adding or removing any part.
     pub fn link(&mut self) -> Result<(), Invalid> {
         let mut sources_per_trigger = Vec::new();
         for (name, trigger) in &self.triggers {
@@ -160,12 +161,10 @@ impl Config {
         for (trigger, sources) in self.triggers.values_mut().zip(sources_per_trigger) {
             trigger.selector.sources = sources;
         }
-        for (source, subscription) in
-            self.sources.iter().filter_map(|(name, one)| Some((name, one.subscription()?)))
-        {
-            if let Some((sink, _)) =
-                self.sinks.iter().find(|(_, sink)| sink.shares_session_with(&subscription))
-            {
+        for (source, settings) in &self.sources {
+            let Some(subscription) = settings.subscription() else { continue };
+            let sharing = self.sinks.iter().find(|(_, sink)| sink.shares_session_with(&subscription));
+            if let Some((sink, _)) = sharing {
                 let problem =
                     format!("is also that of {source}, whose session the sink would end; give each its own");
                 return Err(Invalid::new(&format!("sinks.{sink}.client_id"), problem));

@@ -83,7 +83,8 @@ impl TreeReader<'_> {
         Ok(match value {
             DeValue::String(text) => {
                 let expanded = expand(text, self.environment).map_err(invalid)?;
-                // A trigger's own texts are not shown if they have an origin, as a variable may hold a secret.
+                // A variable may hold a secret. So where one has gone into a trigger's own text, the value
+                // gets an origin, which keeps it from being shown.
                 let is_own_text = matches!(
                     path,
                     ["triggers", _, "with" | "overrides", _, ..] | ["triggers", _, "alert", _, _]

@@ -56,7 +56,7 @@ pub struct Trigger {
     pub has_own_sink: bool,
     /// The attributes of the trigger's statement, with secrets masked. `None` unless SQL made the trigger.
     pub attributes: Option<Vec<(String, String)>>,
-    /// Its settings as a statement's attributes, with secrets masked.
+    /// The trigger's settings as a statement's attributes, with secrets masked.
     pub(super) written: Vec<(String, String)>,
     /// The names of all its sinks, including those for late points.
     pub sinks: Vec<String>,
@@ -202,6 +202,7 @@ pub(super) fn read(name: &str, table: Table, config: &mut Config) -> Result<Trig
         add_own_sink(name, own_sink, config)?;
         written.sinks.push(name.into());
     }
+    // This only checks the sources. `Config::link` sets them, once all parts are known.
     config.sources_for(written.event == TriggerEvent::Before, written.sources.clone(), &written.paths()?)?;
     Ok(Trigger { has_own_sink, written: attributes, ..written.into_trigger(name, logic, config)? })
 }
@@ -322,9 +323,9 @@ impl TriggerTable {
         {
             return Err(Invalid::new("sinks", "needs the name of at least one sink"));
         }
-        let of_placeholders = alert_fields::provide(&mut logic, config);
+        let placeholder_warnings = alert_fields::provide(&mut logic, config);
         let mut analysis = logic.check()?;
-        analysis.warnings.extend(of_placeholders);
+        analysis.warnings.extend(placeholder_warnings);
         logic.follows = std::mem::take(&mut analysis.follows);
         analysis.warnings.extend(unused_keys);
         if self.sinks.is_empty() && !is_before {

@@ -60,7 +60,7 @@ pub struct User {
 }
 
 impl User {
-    /// Whether a single grant gives the privilege on all of the path.
+    /// Whether the user's grants together give the privilege on all of the path.
     pub fn may(&self, privilege: Privilege, path: &impl Paths) -> bool {
         self.has_anywhere(privilege) && path.is_within(self.paths(privilege))
     }

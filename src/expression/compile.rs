@@ -356,9 +356,9 @@ impl<'a> Compiler<'a> {
             return self.aggregate(at, name, *statistic, arguments);
         }
         let Some((_, function, count)) = FUNCTIONS.iter().find(|(known, ..)| *known == name) else {
-            let of_messages: &[&str] =
+            let of_this_level: &[&str] =
                 if level == Level::Row { &["topic", "meta"] } else { &["latest", "age"] };
-            let known = FUNCTIONS.iter().map(|(name, ..)| *name).chain(of_messages.iter().copied());
+            let known = FUNCTIONS.iter().map(|(name, ..)| *name).chain(of_this_level.iter().copied());
             let known = known.chain(STATISTICS.iter().map(|(name, _)| *name));
             return Err(SqlError::new(at, format!("unknown function `{name}`{}", suggest(name, known))));
         };

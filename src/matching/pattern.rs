@@ -202,7 +202,8 @@ impl Pattern {
             Err(_) if self.is_prefix() => return None,
             Err(_) => self.steps.get(self.depth().checked_add_signed(number as isize)?..)?,
         };
-        match if number < 0 { steps.first()? } else { steps.last()? } {
+        let step = if number < 0 { steps.first()? } else { steps.last()? };
+        match step {
             Step::Name(name) if !steps.contains(&Step::AnyDepth) => Some(name),
             _ => None,
         }

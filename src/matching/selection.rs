@@ -18,7 +18,7 @@ pub struct Selector {
 }
 
 impl Selector {
-    /// Returns the pattern and the kinds of changes, as [`Selection::of_kinds`] takes them.
+    /// Returns the path and the kinds of changes, as [`Selection::of_kinds`] takes them.
     pub fn wanted(&self) -> (&PathSet, Kinds) {
         (&self.path, self.kinds)
     }

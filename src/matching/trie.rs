@@ -19,6 +19,8 @@ pub struct Match {
 }
 
 /// A list of patterns, merged into a tree by their common first steps.
+///
+/// An item of the list can also be a set of patterns with exclusions, which counts as one pattern here.
 #[derive(Debug)]
 pub struct PatternTrie {
     /// All nodes of the trie. The first is `root`.

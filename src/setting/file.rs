@@ -175,7 +175,7 @@ impl ReadFiles {
         self.add(read);
     }
 
-    /// Returns the same files with fresh stamps.
+    /// Returns the same files with fresh stamps and digests.
     pub fn as_they_are_now(&self) -> Self {
         Self(self.0.iter().map(|(path, known)| (path.clone(), version_of(path, Some(*known)))).collect())
     }
@@ -191,13 +191,20 @@ impl ReadFiles {
 /// Returns a file's stamp and digest. The file is read only if its stamp is not the `known` one.
 fn version_of(path: &Path, known: Option<(Stamp, Digest)>) -> (Stamp, Digest) {
     let stamp = stamp(path);
-    known.filter(|(known, _)| *known == stamp).unwrap_or_else(|| {
-        let is_small = stamp.is_some_and(|(_, _, len, ..)| len <= MAX_DIGESTED_LEN);
-        let content = is_small.then(|| std::fs::read(path).ok()).flatten();
+    if let Some((known_stamp, digest)) = known
+        && known_stamp == stamp
+    {
+        return (stamp, digest);
+    }
+    let is_small = stamp.is_some_and(|(_, _, len, ..)| len <= MAX_DIGESTED_LEN);
+    let content = if is_small { std::fs::read(path).ok() } else { None };
+    let hasher = FixedState::default();
+    let digest = match content {
+        Some(bytes) => hasher.hash_one(bytes),
         // A file that is not read differs whenever its stamp does.
-        let hasher = FixedState::default();
-        (stamp, content.map_or_else(|| hasher.hash_one(stamp), |bytes| hasher.hash_one(bytes)))
-    })
+        None => hasher.hash_one(stamp),
+    };
+    (stamp, digest)
 }
 
 fn stamp(path: &Path) -> Stamp {

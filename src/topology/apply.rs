@@ -79,10 +79,8 @@ impl Topology {
             let stages = BTreeSet::from_iter(stages);
             let triggers = config.triggers.iter().filter(|(_, trigger)| trigger.selector.sees(source));
             let triggers = triggers.map(|(name, _)| name.clone()).collect();
-            (
-                source.clone(),
-                Readers { before_stage: stages.get(&before_name(source)).cloned(), stages, triggers },
-            )
+            let before_stage = stages.get(&before_name(source)).cloned();
+            (source.clone(), Readers { before_stage, stages, triggers })
         };
         let leased = config.sources.iter().filter(|(_, source)| source.has_leases()).map(|(name, _)| name);
         let repeating =

@@ -25,9 +25,8 @@ impl Topology {
     pub fn stop(mut self, deadline: Instant, hurry: &CancellationToken) -> anyhow::Result<bool> {
         let runtime = Handle::current();
         // Partitions are handed over within the first half of the time, while stages and senders still run.
-        self.storage
-            .leases
-            .set_stop_deadline((Instant::now() + deadline.duration_since(Instant::now()) * 2 / 5).into_std());
+        let handover_deadline = Instant::now() + deadline.duration_since(Instant::now()) * 2 / 5;
+        self.storage.leases.set_stop_deadline(handover_deadline.into_std());
         self.sources.stop();
         let finished = runtime
             .block_on(async { timeout_at(deadline, hurry.run_until_cancelled(self.finish(deadline))).await });

@@ -53,7 +53,7 @@ struct ChainLink {
     logic: TriggerLogic,
     /// Picks the columns of a batch that the trigger matches.
     selection: Selection,
-    /// Picks those and the ones that `latest` names, if it names any.
+    /// Picks those columns and the ones that `latest` names. `None` if the trigger has no `latest`.
     followed: Option<Selection>,
     gauges: Gauges,
     pause: Pause,
@@ -244,6 +244,7 @@ impl Chain {
         })
     }
 
+    /// See [`super::Stage::keep_followed`].
     pub fn keep_followed(&mut self, batch: &Batch<'_>, arrival: Arrival) {
         for link in &mut self.links {
             if let TriggerLogic::Rules(rules) = &mut link.logic {

@@ -79,8 +79,8 @@ impl StageDefinition {
 
     /// Gives each masked attribute the value that it has in `own`, if it has one there.
     ///
-    /// A script is replaced by the one in `own`, which can read its state. If that is not the same, it gets a further
-    /// line, so that it still counts as changed.
+    /// A script is replaced by the one in `own`, which can read its state. If the two differ, the replacement
+    /// gets a further line, so that the script still counts as changed.
     pub fn with_secrets_of(mut self, own: &Self) -> Self {
         for trigger in self.triggers_mut() {
             let own = own.triggers().iter().find(|own| own.name == trigger.name);
@@ -134,7 +134,7 @@ impl StageDefinition {
         if let Self::After { trigger, .. } = self { trigger.kinds } else { Kinds::LOGGED }
     }
 
-    /// Returns a pattern for the series that the stage must be given.
+    /// Returns the series that the stage must be given.
     pub fn path(&self) -> PathSet {
         match self {
             Self::After { trigger, .. } => trigger.inputs(),
@@ -176,7 +176,7 @@ pub struct Definition {
     pub state: StateLimits,
     #[serde(default)]
     pub pause: Pause,
-    /// Set for a run over history, whose alerts go to no sink.
+    /// Whether this is a run over history, whose alerts go to no sink.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mutes_alerts: bool,
     /// For a run over history: where its first window or result begins, in nanoseconds. An earlier one would lack

@@ -88,7 +88,7 @@ pub struct StageContext {
 }
 
 impl StageContext {
-    /// Returns the tracer that its triggers share, unless they are counted nowhere.
+    /// Returns the tracer that the stage's triggers share, unless they are counted nowhere.
     fn tracer(&self) -> Option<&Tracer> {
         self.metrics.values().next().map(|metrics| &metrics.tracer)
     }

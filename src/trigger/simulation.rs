@@ -190,11 +190,10 @@ fn objects(format: Format, precision: Precision, batches: &Batches) -> (Format, 
         let _ =
             template.render(&batch, &batch.all_columns(), 0, 0, &mut text, |_, _| ControlFlow::Continue(()));
     }
-    // No JSON holds a zero byte.
-    (
-        format,
-        Vec::from_iter(String::from_utf8_lossy(&text).split_terminator('\0').map(String::from)).into_iter(),
-    )
+    // A zero byte ends each object, since no JSON holds one.
+    let text = String::from_utf8_lossy(&text);
+    let objects = Vec::from_iter(text.split_terminator('\0').map(String::from));
+    (format, objects.into_iter())
 }
 
 /// Returns a point's `series`, `timestamp` and `value` as JSON fields.

@@ -5,7 +5,7 @@ use crate::metrics::Skip;
 use crate::model::{Batch, Batches, Point, Precision};
 use crate::trace::{Step, StepKind, Subject, Tracer};
 
-/// One trigger's way to the traces.
+/// Records one trigger's steps with the process's tracer.
 pub struct TriggerTrace {
     trigger: String,
     pub tracer: Tracer,
@@ -35,6 +35,7 @@ impl TriggerTrace {
         }
     }
 
+    /// Records a step with a text, which is made only if the subject is traced.
     #[inline]
     pub fn note(&self, kind: StepKind, text: impl FnOnce() -> String) {
         self.record(kind, |step| step.text = text());

@@ -175,11 +175,11 @@ pub trait Contents {
 
     /// Begins a slice. Called only where windows overlap. For the first slice, `room` is the number of slices
     /// to reserve.
-    fn begin_slice(&mut self, kind: &Self::Settings, room: usize);
+    fn begin_slice(&mut self, settings: &Self::Settings, room: usize);
     /// Adds a point to the newest slice.
-    fn add(&mut self, kind: &Self::Settings, point: Self::Point<'_>);
+    fn add(&mut self, settings: &Self::Settings, point: Self::Point<'_>);
     /// Forgets the points of the oldest slice. Called only while another slice remains.
-    fn drop_oldest_slice(&mut self, kind: &Self::Settings);
+    fn drop_oldest_slice(&mut self, settings: &Self::Settings);
     fn clear(&mut self);
 }
 
@@ -249,7 +249,7 @@ impl<C: Contents> Window<C> {
     pub fn rewind(
         &mut self,
         windowing: &Windowing,
-        kind: &C::Settings,
+        settings: &C::Settings,
         nanos: i128,
         closed: &mut impl OnClose<C>,
     ) {
@@ -260,7 +260,7 @@ impl<C: Contents> Window<C> {
         let newest = self.slices.back().map_or(start, |slice| slice.position);
         let newest_step = newest - (newest - start).rem_euclid(windowing.step);
         if nanos < newest_step {
-            self.close_idle(windowing, kind, closed);
+            self.close_idle(windowing, settings, closed);
             self.start = Some(windowing.first_open(start, nanos));
         }
     }
@@ -273,7 +273,7 @@ impl<C: Contents> Window<C> {
     pub fn add(
         &mut self,
         windowing: &Windowing,
-        kind: &C::Settings,
+        settings: &C::Settings,
         (timestamp, nanos): (i64, i128),
         point: C::Point<'_>,
         closed: &mut impl OnClose<C>,
@@ -283,7 +283,7 @@ impl<C: Contents> Window<C> {
         if self.start.is_none() {
             self.start = Some(if windowing.aligned { windowing.first_open(0, position) } else { position });
         }
-        let start = self.close_before(position, windowing, kind, closed);
+        let start = self.close_before(position, windowing, settings, closed);
         if position < start {
             return;
         }
@@ -295,19 +295,24 @@ impl<C: Contents> Window<C> {
             self.slices.push_back(Slice { position, timestamp });
             self.slice_end = position + windowing.step - (position - start) % windowing.step;
             if windowing.step < windowing.length {
-                self.contents.begin_slice(kind, room);
+                self.contents.begin_slice(settings, room);
             }
         }
-        self.contents.add(kind, point);
+        self.contents.add(settings, point);
         self.has_news = true;
         if windowing.by_count {
-            self.close_before(position + 1, windowing, kind, closed);
+            self.close_before(position + 1, windowing, settings, closed);
         }
     }
 
     /// Closes the windows that an idle series left open. Windows by time keep their grid, and those by count
     /// start anew.
-    pub fn close_idle(&mut self, windowing: &Windowing, kind: &C::Settings, closed: &mut impl OnClose<C>) {
+    pub fn close_idle(
+        &mut self,
+        windowing: &Windowing,
+        settings: &C::Settings,
+        closed: &mut impl OnClose<C>,
+    ) {
         let (Some(first), Some(last)) = (self.slices.front(), self.slices.back()) else { return };
         if windowing.by_count {
             closed(&self.contents, Beginning { start: first.position, first: first.timestamp });
@@ -316,7 +321,7 @@ impl<C: Contents> Window<C> {
             self.clear();
         } else {
             let start = self.start;
-            self.close_before(last.position + windowing.length, windowing, kind, closed);
+            self.close_before(last.position + windowing.length, windowing, settings, closed);
             self.start = start;
         }
     }
@@ -326,11 +331,11 @@ impl<C: Contents> Window<C> {
         &mut self,
         nanos: i128,
         windowing: &Windowing,
-        kind: &C::Settings,
+        settings: &C::Settings,
         closed: &mut impl OnClose<C>,
     ) {
         if !windowing.by_count {
-            self.close_before(nanos, windowing, kind, closed);
+            self.close_before(nanos, windowing, settings, closed);
         }
     }
 
@@ -341,7 +346,7 @@ impl<C: Contents> Window<C> {
         &mut self,
         position: i128,
         windowing: &Windowing,
-        kind: &C::Settings,
+        settings: &C::Settings,
         closed: &mut impl OnClose<C>,
     ) -> i128 {
         let mut start = self.start.unwrap_or(position);
@@ -359,7 +364,7 @@ impl<C: Contents> Window<C> {
                 self.clear();
             }
             while self.slices.pop_front_if(|slice| slice.position < start).is_some() {
-                self.contents.drop_oldest_slice(kind);
+                self.contents.drop_oldest_slice(settings);
             }
         }
         self.start = Some(start);

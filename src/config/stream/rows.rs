@@ -16,7 +16,8 @@ struct ExpressionReader<'a> {
 }
 
 impl ExpressionReader<'_> {
-    /// Reads an expression, or a field's name that is none. What is wrong with it comes beside it.
+    /// Reads a text as an expression, or else as a field's name. Also returns what is wrong with the text, if
+    /// anything is.
     fn read(&self, text: &str) -> (RowExpression, Option<String>) {
         let is_declared = self.stream.type_of(&[text.into()]).is_ok_and(|kind| kind.is_some());
         let expression = match RowExpression::parse(text, &self.stream.unnest) {
@@ -30,7 +31,7 @@ impl ExpressionReader<'_> {
         self.check(expression)
     }
 
-    /// Returns an expression with what it reads in vain.
+    /// Returns the expression, and a problem if it reads something that the stream does not have.
     fn check(&self, expression: RowExpression) -> (RowExpression, Option<String>) {
         let problem = expression.inputs().iter().find_map(|input| match input {
             RowInput::Field(steps) => self.stream.type_of(steps).err(),
@@ -88,6 +89,7 @@ impl StreamTable {
             let payload = match stream.encoding {
                 Encoding::Value => "value",
                 Encoding::Binary => "self",
+                // With a VALUE, the payload's name is not used.
                 _ if value.is_some() => "",
                 _ => {
                     return Err(Invalid::new(

@@ -8,7 +8,7 @@ use super::points::SeriesPoints;
 use crate::model::{Micros, micros};
 
 /// The longest that a window waits for a member that has fallen silent.
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_secs(60);
 /// The bytes that are counted for a member besides its name and its points.
 const MEMBER_OVERHEAD: usize = 128;
 
@@ -16,7 +16,7 @@ const MEMBER_OVERHEAD: usize = 128;
 #[derive(Default)]
 pub struct Members {
     all: Vec<(String, SeriesPoints)>,
-    /// Indexes into `all`. It is empty while there is at most one member.
+    /// Each member's index in `all`. The map is empty while there is at most one member.
     index: HashMap<String, usize>,
     is_sorted: bool,
     /// The estimated bytes, without the points.
@@ -107,14 +107,14 @@ impl Members {
 /// Returns until when a group waits for a member to reach a time, or `None` if it has. The member's clock is taken to
 /// have run on since its newest point arrived, or since the source is up.
 pub fn waits_until(member: &SeriesPoints, nanos: i128, up_since: Micros) -> Option<Micros> {
-    let (newest, heard_at) = member.newest().filter(|(newest, _)| *newest < nanos)?;
-    let wait = ((nanos - newest) / 1000).min(micros(PATIENCE).into());
-    Some(heard_at.max(up_since).saturating_add(wait as Micros))
+    let (newest, arrived_at) = member.newest().filter(|(newest, _)| *newest < nanos)?;
+    let wait = ((nanos - newest) / 1000).min(micros(MAX_WAIT).into());
+    Some(arrived_at.max(up_since).saturating_add(wait as Micros))
 }
 
-/// Whether a member is silent, and further behind than `nanos`. A backlog does not wait for such a one.
+/// Whether a member is silent, and further behind than `nanos`. A backlog does not wait for such a member.
 pub fn is_left_behind(member: &SeriesPoints, nanos: i128, clock: Micros) -> bool {
-    member
-        .newest()
-        .is_none_or(|(newest, heard_at)| newest < nanos && clock.saturating_sub(heard_at) >= micros(PATIENCE))
+    member.newest().is_none_or(|(newest, arrived_at)| {
+        newest < nanos && clock.saturating_sub(arrived_at) >= micros(MAX_WAIT)
+    })
 }

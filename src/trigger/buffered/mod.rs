@@ -51,7 +51,7 @@ pub struct Closed {
     pub totals: Totals,
     /// Whether no later window has been sent, so that an alert should go by this one.
     pub is_newest: bool,
-    /// Whether the windows after it are left out, though a value holds through them.
+    /// Whether the following windows are left out, though a value holds through them.
     pub begins_long_gap: bool,
 }
 
@@ -62,8 +62,9 @@ pub type OnResult<'a> = &'a mut dyn FnMut(Closed);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
     Taken(Insertion),
-    /// It is too late for some of its overlapping windows.
+    /// The point is kept, but came too late for some of its overlapping windows.
     PartlyLate,
+    /// The point came too late for all of its windows, and is not kept.
     Late,
 }
 
@@ -98,7 +99,7 @@ struct Progress {
 struct NextWindow {
     number: i128,
     end: i128,
-    /// The end of the window before it.
+    /// The end of the previous window.
     end_before: i128,
 }
 
@@ -179,7 +180,7 @@ impl BufferedWindows {
         Admission::Taken(insertion)
     }
 
-    /// Takes out a member's point, since one that `where` drops has replaced it.
+    /// Removes a member's point at a time, because a point that `where` drops has replaced it.
     pub fn remove(&mut self, member: &str, (nanos, clock): (i128, Micros), settings: &Buffering) {
         let Some((points, time)) = self.members.get(member).zip(i64::try_from(nanos).ok()) else { return };
         if settings.duplicates == Duplicates::Keep
@@ -200,7 +201,8 @@ impl BufferedWindows {
         first.max(self.progress.first_whole.unwrap_or(first))
     }
 
-    /// Prepares for other settings. A longer `correct_for` must not correct windows whose points are gone.
+    /// Records the first window that can still be corrected, ahead of a change of the settings. A longer
+    /// `correct_for` must not correct windows whose points are gone.
     pub fn freeze_expired(&mut self, settings: &Buffering) {
         self.progress.first_whole = Some(self.first_correctable(settings));
     }
@@ -314,7 +316,9 @@ impl BufferedWindows {
         let horizon = windows.start(first_kept);
         let expired_before = clock.saturating_sub(micros(settings.expire_after));
         for (_, points) in self.members.sorted() {
-            if points.newest().is_some_and(|(newest, heard_at)| newest < horizon && heard_at < expired_before)
+            if points
+                .newest()
+                .is_some_and(|(newest, arrived_at)| newest < horizon && arrived_at < expired_before)
             {
                 points.forget_all(&mut self.tracker);
             }
@@ -339,6 +343,7 @@ impl BufferedWindows {
         }
     }
 
+    /// Whether a window may have a point that no result has covered.
     fn has_unsent(&self, number: i128, settings: &Buffering) -> bool {
         let windows = self.windows(settings);
         self.progress.unsent.is_some_and(|(earliest, latest)| {
@@ -438,10 +443,11 @@ impl BufferedWindows {
     /// Returns when [`Self::tick`] next has work.
     pub fn due(&self) -> Option<Micros> {
         let Progress { corrections, corrections_since, check_at, .. } = &self.progress;
-        (!corrections.is_empty()).then_some(*corrections_since).into_iter().chain(*check_at).min()
+        let corrections_due = if corrections.is_empty() { None } else { Some(*corrections_since) };
+        corrections_due.into_iter().chain(*check_at).min()
     }
 
-    /// Estimates its bytes.
+    /// Estimates the bytes of the windows and their points.
     pub fn size(&self) -> usize {
         let Progress { corrections, stamps, .. } = &self.progress;
         size_of::<Self>() + self.tracker.size + self.members.size + 48 * (corrections.len() + stamps.len())
@@ -475,6 +481,7 @@ impl BufferedWindows {
         name.split('/').next() == Some(PART)
     }
 
+    /// Loads a part that [`Self::take_changes`] has passed on: the progress, or a chunk.
     pub fn restore(&mut self, name: &str, bytes: &[u8]) -> postcard::Result<()> {
         if name == PART {
             (self.progress, self.tracker.next_serial) = postcard::from_bytes(bytes)?;

@@ -13,21 +13,22 @@ use super::{Buffering, Duplicates};
 use crate::model::{Micros, Value};
 use crate::trigger::summary::{Accumulator, Arguments};
 
-/// The points with which a chunk is full. One that points out of order fill to twice that is split.
+/// The number of points with which a chunk is full. Points out of order can fill a chunk further, and at
+/// twice this number it is split.
 const CHUNK_LEN: usize = 128;
 
 /// Consecutive points of a series. It is never empty, and is stored as postcard.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Chunk {
-    /// Tells it from the other chunks of its series or group.
+    /// The number that tells this chunk from the others of its series or group.
     pub serial: u64,
-    /// When its last point arrived.
-    heard_at: Micros,
-    /// In nanoseconds, ascending.
+    /// When the chunk's last point arrived.
+    arrived_at: Micros,
+    /// The points' times in nanoseconds, ascending.
     times: Vec<i64>,
     /// For each point, [`Buffering::width`] values. `None` is NULL or NaN.
     values: Vec<Option<Value<'static>>>,
-    /// Whether it has changed since it was saved.
+    /// Whether the chunk has changed since it was saved.
     #[serde(skip)]
     pub is_unsaved: bool,
     /// The total of each aggregate over all of its points.
@@ -49,9 +50,9 @@ pub struct ChunkTracker {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Insertion {
     Added,
-    /// It took the place of a point with the same time and another value.
+    /// The point took the place of a point with the same time and another value.
     Replaced,
-    /// It repeats a point, and changes nothing.
+    /// The point repeats an earlier one, and changes nothing.
     Repeated,
 }
 
@@ -140,7 +141,7 @@ pub struct SeriesPoints {
 impl SeriesPoints {
     /// Returns the time of the newest point, and when that arrived.
     pub fn newest(&self) -> Option<(i128, Micros)> {
-        self.chunks.back().map(|chunk| (chunk.last(), chunk.heard_at))
+        self.chunks.back().map(|chunk| (chunk.last(), chunk.arrived_at))
     }
 
     /// Returns the value that the newest point has for the aggregate at `place`.
@@ -154,6 +155,7 @@ impl SeriesPoints {
         self.chunks.partition_point(|chunk| chunk.first() <= nanos.into()).saturating_sub(1)
     }
 
+    /// Adds a point in the order of its time. `clock` is when the point arrived.
     #[inline]
     pub fn insert(
         &mut self,
@@ -177,7 +179,7 @@ impl SeriesPoints {
                 tracker.size += size_of_values(std::slice::from_ref(&value));
                 chunk.values.push(value);
             }
-            chunk.heard_at = clock;
+            chunk.arrived_at = clock;
             chunk.note_change();
         }
         Insertion::Added
@@ -213,7 +215,7 @@ impl SeriesPoints {
         chunk.note_change();
         if chunk.times.len() >= 2 * CHUNK_LEN {
             let later = Chunk {
-                heard_at: chunk.heard_at,
+                arrived_at: chunk.arrived_at,
                 times: chunk.times.split_off(CHUNK_LEN),
                 values: chunk.values.split_off(CHUNK_LEN * width),
                 is_unsaved: true,

@@ -15,7 +15,8 @@ const MAX_KEPT_WINDOWS: i128 = 100_000;
 /// What becomes of a point with the series and the time of an earlier one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Duplicates {
-    /// It replaces the earlier one. That is reported if its value is another, unless the trigger asks for it.
+    /// The point replaces the earlier one. With `is_reported`, a replacement by another value gives a
+    /// warning.
     Replace {
         is_reported: bool,
     },
@@ -55,7 +56,7 @@ fn nanos(period: Option<Period>) -> i128 {
 }
 
 impl Buffering {
-    /// Returns `None` if the windows need only their running totals.
+    /// Checks the settings of a window. Returns `None` if the windows need only their running totals.
     pub fn check(
         settings: &WindowSettings,
         windowing: &Windowing,
@@ -85,7 +86,8 @@ impl Buffering {
         if nanos(settings.offset) >= step {
             return Err(Invalid::new("offset", "must be shorter than the time from one window to the next"));
         }
-        let (grace, correct_for) = (nanos(settings.grace), nanos(settings.correct_for));
+        let grace = nanos(settings.grace);
+        let correct_for = nanos(settings.correct_for);
         if length + grace + correct_for > step * MAX_KEPT_WINDOWS {
             let problem = format!(
                 "its `time`, `grace` and `correct_for` span more than {MAX_KEPT_WINDOWS} steps; shorten them, or lengthen `step`"

@@ -62,16 +62,17 @@ impl Total {
             Some(Statistic::Last) => Self::Edge(values().next_back().map(owned)),
             Some(Statistic::Percentile(_)) => Self::Samples(values().map(|(_, value)| real(value)).collect()),
             Some(Statistic::TimeMean | Statistic::Duration) => {
-                let (mut area, mut nanos) = (0.0, 0);
+                let mut area = 0.0;
+                let mut nanos = 0;
                 let mut last = (span.start, earlier().next().and_then(|(_, value)| value));
-                for next in points().chain([(held_until.min(span.end), None)]) {
+                for (time, next_value) in points().chain([(held_until.min(span.end), None)]) {
                     if let (since, Some(value)) = last
-                        && next.0 > since
+                        && time > since
                     {
-                        area += real(value) * (next.0 - since) as f64;
-                        nanos += next.0 - since;
+                        area += real(value) * (time - since) as f64;
+                        nanos += time - since;
                     }
-                    last = next;
+                    last = (time, next_value);
                 }
                 Self::Held { area, nanos }
             }
@@ -167,7 +168,7 @@ impl Totals {
             .collect()
     }
 
-    /// Estimates its bytes.
+    /// Estimates the totals' bytes.
     pub fn size(&self) -> usize {
         let samples = |total: &Total| if let Total::Samples(samples) = total { samples.len() } else { 0 };
         size_of::<Self>()

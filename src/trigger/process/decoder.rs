@@ -29,6 +29,7 @@ impl StreamScript {
         loaded
     }
 
+    /// Loads the script in a process, under the number of a stage.
     fn load(&self, process: &mut ScriptProcess, number: u64, context: &StageContext) -> Result<(), String> {
         let mut step = ChildStep::from(ChildRequest::LoadDecoder(self.clone()));
         loop {

@@ -7,7 +7,6 @@ use std::io::{self, Read, Write};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
 use serde_bytes::ByteBuf;
 
 use super::StreamScript;

@@ -139,14 +139,15 @@ impl Rules {
             let mut group_place = group
                 .filter(|_| program.shares_state())
                 .map(|group| touch_group(table, &group.key, &input_series, arrival));
-            let place =
-                if group_place.is_some() && program.windowing.is_some() && !program.needs.earlier_points {
-                    group_place.take()
-                } else {
-                    (program.keeps_series_state() && is_chosen).then(|| {
-                        table.touch(write_key(key, &[device, ".", input_series.measurement]), arrival)
-                    })
-                };
+            let needs_only_group_row =
+                group_place.is_some() && program.windowing.is_some() && !program.needs.earlier_points;
+            let place = if needs_only_group_row {
+                group_place.take()
+            } else if program.keeps_series_state() && is_chosen {
+                Some(table.touch(write_key(key, &[device, ".", input_series.measurement]), arrival))
+            } else {
+                None
+            };
             // A group's windows are judged in its row, and single points in that of their series.
             let judged = if program.windowing.is_some() { group_place.or(place) } else { place };
             if let Some(place) = judged.filter(|_| program.judges_anew) {
@@ -216,6 +217,7 @@ impl Rules {
                     evaluation.emitter.trace.subject = None;
                 }
             }
+            // If this row has changed a value of `latest`, the alerts that depend on it are judged anew.
             let Some(reach) = reach.filter(|_| program.judges_anew) else { continue };
             let everywhere;
             let reached = if reach == Reach::Device {

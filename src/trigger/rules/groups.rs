@@ -16,6 +16,7 @@ struct Common<'a> {
 }
 
 impl Common<'_> {
+    /// Whether a part is the same for all series of a group.
     fn has(&self, part: &SeriesPart) -> bool {
         let paths = &self.definition.path.included;
         let has_device = || self.grouped.contains(&SeriesPart::Device);
@@ -41,8 +42,8 @@ impl Common<'_> {
     /// Returns the number of the measurement's node, if that is the same for all series.
     fn depth(&self) -> Option<i64> {
         let depth = self.definition.path.depth();
-        let has_it = |path: &Pattern| path.has_fixed_depth() && path.depth() == depth;
-        self.definition.path.included.iter().all(has_it).then_some(depth as i64)
+        let has_this_depth = |path: &Pattern| path.has_fixed_depth() && path.depth() == depth;
+        self.definition.path.included.iter().all(has_this_depth).then_some(depth as i64)
     }
 
     /// Whether `group_by` names a node, by either of its numbers, or the path fixes it.
@@ -69,8 +70,10 @@ impl Common<'_> {
                 _ => node_number(name).map_or_else(|| SeriesPart::Attribute(name.into()), SeriesPart::Node),
             };
             if !self.has(&part) {
-                let problem =
-                    format!("{{{{.{name}}}}} differs within a group; add {} to `group_by`", spelt(&part));
+                let problem = format!(
+                    "{{{{.{name}}}}} differs within a group; add {} to `group_by`",
+                    as_written(&part)
+                );
                 return Err(Invalid::new(key, problem));
             }
         }
@@ -78,7 +81,8 @@ impl Common<'_> {
     }
 }
 
-fn spelt(part: &SeriesPart) -> String {
+/// Returns a part as it is written in `group_by`.
+fn as_written(part: &SeriesPart) -> String {
     match part {
         SeriesPart::Device => "device".into(),
         SeriesPart::Measurement => "measurement".into(),
@@ -89,6 +93,7 @@ fn spelt(part: &SeriesPart) -> String {
 }
 
 impl Program {
+    /// Refuses a `group_by` that does not fit the other settings, or under which a result has no single name.
     pub(super) fn check_groups(&self, definition: &Definition) -> Result<(), Invalid> {
         if self.group_by.is_empty() {
             return Ok(());
@@ -113,7 +118,7 @@ impl Program {
         if let Some(part) = self.needs.parts_of_windows.iter().find(|part| !common.has(part)) {
             let problem = format!(
                 "the window's result depends on {}, which differs within a group; group by it, or use it inside an aggregate",
-                spelt(part)
+                as_written(part)
             );
             return Err(Invalid::new("group_by", problem));
         }

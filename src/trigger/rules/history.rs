@@ -1,4 +1,4 @@
-//! Keeps what a backfill needs of other devices than the one that it is at.
+//! Keeps what a backfill needs to know of devices other than the one that is being read.
 //!
 //! History comes one device after another. So each series of a group has windows of its own, whose totals are added
 //! up here until all series have been read. A series that `latest` names by its path is read first, and kept whole.
@@ -14,10 +14,10 @@ use crate::trigger::window::Stamp;
 
 /// The windows of one group so far.
 pub struct GroupWindows {
-    /// One of its series.
+    /// The path of one of the group's series.
     pub member: String,
     pub precision: Precision,
-    /// By their numbers.
+    /// The windows, by their numbers.
     pub windows: BTreeMap<i128, Closed>,
 }
 
@@ -30,7 +30,7 @@ pub struct History {
     ///
     /// [`Needs::followed`]: crate::expression::Needs::followed
     followed: BTreeMap<usize, Vec<Latest>>,
-    /// The estimated bytes of all this.
+    /// The estimated bytes of the groups and the followed series.
     pub size: usize,
 }
 

@@ -14,7 +14,7 @@ pub struct InputSeries<'a> {
     pub device: &'a str,
     pub measurement: &'a str,
     attributes: Cow<'a, [Attribute]>,
-    /// `None` without `group_by`.
+    /// The series' group, or `None` without `group_by`.
     pub group: Option<Group>,
     /// The whole path, computed on first use.
     path: OnceCell<String>,
@@ -24,9 +24,9 @@ pub struct InputSeries<'a> {
 
 /// The group that a series belongs to.
 pub struct Group {
-    /// Its key in the state table, which has its values as a JSON array.
+    /// The group's key in the state table, which has its values as a JSON array.
     pub key: String,
-    /// Its values. `None` is NULL.
+    /// The value of each expression of `group_by`. `None` is NULL.
     pub values: Vec<Option<String>>,
 }
 
@@ -69,7 +69,7 @@ impl<'a> InputSeries<'a> {
         self.path.get_or_init(|| [self.device, self.measurement].join("."))
     }
 
-    /// Returns what tells its outputs and its alert from those of others: its group, or else its names.
+    /// Returns what tells this series' outputs and alert from those of others: its group, or else its names.
     pub fn origin(&self) -> (&str, &str) {
         self.group.as_ref().map_or((self.device, self.measurement), |group| (&group.key, ""))
     }
@@ -87,7 +87,7 @@ impl<'a> InputSeries<'a> {
         }
     }
 
-    /// Returns one of its points or windows, as a trace names it.
+    /// Returns one of the series' points or windows, as a trace names it.
     pub fn traced(
         &self,
         timestamp: Option<i64>,
@@ -123,6 +123,9 @@ impl<'a> InputSeries<'a> {
 impl Program {
     /// Iterates over the paths of a series' results, if those differ from its own.
     pub fn renamed(&self, device: &str, measurement: &str) -> impl Iterator<Item = String> {
-        self.into.iter().map(move |into| <[String; 2]>::from(into.of(device, measurement)).join("."))
+        self.into.iter().map(move |into| {
+            let (device, measurement) = into.of(device, measurement);
+            [device, measurement].join(".")
+        })
     }
 }

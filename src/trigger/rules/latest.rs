@@ -24,6 +24,7 @@ fn key_of(followed: &Followed, device: &str) -> String {
     }
 }
 
+/// Returns the value that the row of a followed series holds.
 fn stored(table: &mut Table, place: Place) -> Option<Latest> {
     let (_, row) = table.get(place)?;
     Some(Latest { nanos: row.latest?, value: row.earlier.as_ref()?.previous.as_ref()?.value.clone() })
@@ -128,7 +129,7 @@ impl<'a> Following<'a> {
     }
 }
 
-/// The keys of the rows whose alerts depend on `latest`, by device. It may also have keys whose rows are gone.
+/// The keys of the rows whose alerts depend on `latest`, by device. Some of the rows may be gone.
 #[derive(Default)]
 pub struct Dependents {
     by_device: BTreeMap<String, BTreeSet<String>>,
@@ -136,6 +137,7 @@ pub struct Dependents {
 }
 
 impl Dependents {
+    /// Adds the key of a row. Once most keys are those of rows that are gone, drops those keys.
     pub fn add(&mut self, place: Place, table: &mut Table) {
         let Some((key, row)) = table.get(place) else { return };
         let subject = row.subject(key);
@@ -172,12 +174,16 @@ impl Evaluation<'_> {
         let is_foreign = table.is_foreign(place) == Some(true);
         let Some((key, row)) = table.get(place).filter(|_| !is_foreign) else { return };
         let Some(judged) = row.notes.as_ref().and_then(|notes| notes.judged.clone()) else { return };
-        let (subject, precision) = (row.subject(key), row.precision);
+        let subject = row.subject(key);
+        let precision = row.precision;
         let (device, measurement) = subject_of(&subject);
         let input_series = InputSeries::new(device, measurement, program);
         let latest = values_for(device, program, table);
-        let group = input_series.group.as_ref().and_then(|group| table.find(&group.key));
-        let Some(place) = group.or(input_series.group.is_none().then_some(place)) else { return };
+        let alert_place = match &input_series.group {
+            Some(group) => table.find(&group.key),
+            None => Some(place),
+        };
+        let Some(place) = alert_place else { return };
         let Some((_, SeriesState { alert, notes, .. })) = table.get(place) else { return };
         let scope = Scope {
             // A followed series with a fast clock must not shorten the alert's `for`.
@@ -190,14 +196,14 @@ impl Evaluation<'_> {
             latest: &latest,
             ..input_series.scope()
         };
-        let of_batch = self.arrival;
+        let batch_arrival = self.arrival;
         self.arrival.precision = precision;
         self.about(&input_series, Some(scope.timestamp), |evaluation| {
             if let Err(fault) = evaluation.judge(&input_series, &scope, Some(AlertRow { alert, notes })) {
                 evaluation.mismatch(fault, &Scope { value: None, ..scope });
             }
         });
-        self.arrival = of_batch;
+        self.arrival = batch_arrival;
         table.settle(place);
     }
 }

@@ -140,10 +140,10 @@ impl<'a> Successor<'a> {
         let is_reporting = matches!(series.alert.as_deref(), Some(AlertState::Pending { last: Some(_), .. }));
         let is_watched =
             |(_, is_expected): (Duration, bool)| is_expected || is_reporting || !series.is_expected;
-        if let Some(series) = key.strip_prefix(LATEST_PREFIX) {
+        if let Some(path) = key.strip_prefix(LATEST_PREFIX) {
             return self.program.needs.followed.iter().any(|followed| match followed {
-                Followed::Sibling(name) => subject_of(series).1 == name,
-                Followed::Series(followed) => series == followed,
+                Followed::Sibling(name) => subject_of(path).1 == name,
+                Followed::Series(followed) => path == followed,
             });
         }
         let is_covered = if is_of_group(key) {

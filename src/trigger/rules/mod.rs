@@ -104,12 +104,12 @@ impl Rules {
     /// belongs to the partition that its name hashes to.
     pub fn extract(&mut self, partition_id: PartitionId, assignment: &Assignment, take: Changed<'_>) {
         for place in self.table.places() {
-            let own = self.table.partition_id(place);
+            let row_partition = self.table.partition_id(place);
             let Some((key, series)) = self.table.get(place) else { continue };
-            let is_awaited_here = own == PartitionId::default()
+            let is_awaited_here = row_partition == PartitionId::default()
                 && series.is_expected
                 && !assignment.is_foreign_key(subject_of(key).0);
-            if (own == partition_id || is_awaited_here)
+            if (row_partition == partition_id || is_awaited_here)
                 && let Some(series) = self.table.extract(place, take)
                 && let Some(firing) = series.firing()
             {
@@ -171,7 +171,8 @@ impl Rules {
         }
     }
 
-    /// Sends the windows that a backfill has gathered for its groups. Its clock moves only once all is read.
+    /// Sends the windows that a backfill has gathered for its groups. A backfill's clock moves, and so brings
+    /// a tick, only once all is read.
     fn send_history(&mut self, clock: Micros, output: &mut dyn Output) {
         let Self { program, emitter, merges, history, .. } = self;
         let Some(settings) = &program.buffering else { return };

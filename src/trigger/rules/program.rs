@@ -39,7 +39,7 @@ pub struct Program {
     pub filter_has_context: bool,
     pub group_by: Vec<CompiledExpression>,
     pub windowing: Option<Windowing>,
-    /// Set if the windows keep their points.
+    /// The settings of windows that keep their points, or `None` if running totals are enough.
     pub buffering: Option<Buffering>,
     pub stamp: Stamp,
     /// See [`Definition::windows_from`].
@@ -163,6 +163,7 @@ impl Program {
         Ok(())
     }
 
+    /// Works out what the rules read and write, and what they warn of.
     pub fn analysis(&self, definition: &Definition) -> Analysis {
         let paths = &definition.path.included;
         let siblings = |name: &String| Vec::from_iter(paths.iter().filter_map(|path| path.sibling(name)));

@@ -54,7 +54,7 @@ impl<'e> Evaluation<'e> {
         }
     }
 
-    /// Runs `act`, whose steps are about a series' window or timer if that is traced, and not about the point at hand.
+    /// Runs `act` with a series' window or timer as the subject of traces, in place of the point at hand.
     #[inline]
     pub(super) fn about(
         &mut self,

@@ -40,7 +40,7 @@ pub fn member_name<'a>(input_series: &'a InputSeries<'_>, settings: &Buffering) 
 
 impl Evaluation<'_> {
     /// Adds a point at the time `nanos` to its windows, and evaluates the windows that this closes. Returns whether
-    /// it came in time.
+    /// the point came in time.
     #[inline]
     pub(super) fn add_to_window(
         &mut self,
@@ -215,6 +215,7 @@ impl Evaluation<'_> {
         });
     }
 
+    /// Evaluates a closed window that has kept running totals.
     fn closed_summary(
         &mut self,
         input_series: &InputSeries<'_>,
@@ -232,6 +233,8 @@ impl Evaluation<'_> {
         self.closed_window(input_series, &summary.results(&program.needs.aggregates), timestamp, alert);
     }
 
+    /// Evaluates the result of a buffered window. In a backfill, a member's result is added to its group's
+    /// instead.
     fn closed_buffered(
         &mut self,
         input_series: &InputSeries<'_>,
@@ -253,7 +256,7 @@ impl Evaluation<'_> {
         self.closed_window(input_series, &closed.totals.results(settings), timestamp, alert);
     }
 
-    /// Evaluates `having` and the later rules for a window's aggregates.
+    /// Counts and traces a closed window, and evaluates its aggregates.
     pub(super) fn closed_window(
         &mut self,
         input_series: &InputSeries<'_>,
@@ -272,6 +275,7 @@ impl Evaluation<'_> {
         });
     }
 
+    /// Evaluates `having` and the later rules for a window's aggregates.
     fn evaluate_window(
         &mut self,
         input_series: &InputSeries<'_>,

@@ -48,14 +48,19 @@ impl<'a, 'js> ScriptCaller<'a, 'js> {
         emitter.counters.points_in += points.len() as u64;
         let is_before = emitter.onward.is_some();
         let called = self.sandbox.guarded(self.function.ctx(), || {
-            if let ([point], false) = (points, self.is_batch) {
+            if !self.is_batch
+                && let [point] = points
+            {
                 let object = self.maker.make(point)?;
                 sandbox::call(&self.function, (object.clone(),))?;
                 return if is_before { Ok(vec![survivor(&object)?]) } else { Ok(Vec::new()) };
             }
             let objects = points.iter().map(|point| self.maker.make(point)).collect::<Result<Vec<_>, _>>()?;
             sandbox::call(&self.function, (objects.clone(),))?;
-            objects.iter().filter(|_| is_before).map(survivor).collect()
+            if !is_before {
+                return Ok(Vec::new());
+            }
+            objects.iter().map(survivor).collect()
         });
         let called = called.and_then(|survivors| self.pass_on(survivors, points, emitter));
         apply_effects(called, self.host, emitter, output)

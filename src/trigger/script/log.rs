@@ -29,6 +29,7 @@ impl ScriptLog {
         Self { source: Some(name.into()), ..Self::default() }
     }
 
+    /// Logs a line with its secrets masked, unless the script has logged too much in this second of `clock`.
     pub fn write(&mut self, clock: Micros, level: &str, text: &str) {
         let second = clock / 1_000_000;
         if self.second != second {

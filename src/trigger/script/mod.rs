@@ -69,7 +69,8 @@ impl Script {
     ) -> Result<Self, String> {
         let onward = emitter.onward.as_ref().map(|onward| onward.channel.clone());
         let host = Host::new(definition, file, context.feedback.clone(), onward, calls);
-        let (budget, secrets) = (host.budget.clone(), host.log.secrets.clone());
+        let budget = host.budget.clone();
+        let secrets = host.log.secrets.clone();
         let host = Rc::new(RefCell::new(host));
         let environment = Environment {
             prelude: include_str!("prelude.js"),
@@ -489,8 +490,8 @@ fn window_of<'a>(windows: &[(String, Windowing)], key: &'a str) -> Option<(usize
         .find_map(|(number, (prefix, windowing))| Some((number, key.strip_prefix(prefix)?, *windowing)))
 }
 
-/// Records that the script is called with the traced ones among these points. The last of them stays the subject, to
-/// which the call's effects are put down.
+/// Records that the script is called with the traced ones among these points. The last of them stays the
+/// subject, so that the call's effects are recorded as its steps.
 fn trace_call(points: impl Iterator<Item = Subject>, emitter: &mut Emitter) {
     let mut last = None;
     for point in points {

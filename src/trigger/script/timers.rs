@@ -62,10 +62,8 @@ impl Timers {
     pub fn set(&mut self, name: &str, delay: Duration, arrival: Arrival) {
         self.clear(name);
         if !self.has_ended {
-            self.insert(
-                name,
-                Timer(Arrival { clock: arrival.clock.saturating_add(micros(delay)), ..arrival }),
-            );
+            let due = arrival.clock.saturating_add(micros(delay));
+            self.insert(name, Timer(Arrival { clock: due, ..arrival }));
             self.changed.insert(name.into());
         }
     }
@@ -92,6 +90,7 @@ impl Timers {
     }
 
     /// Removes the earliest timer if it is due at a tick, and returns its name with the arrival for its call.
+    /// A backfill's only ticks come after its history, so there every timer is due.
     pub fn pop_due(&mut self, until: Micros) -> Option<(String, Arrival)> {
         self.has_ended = self.is_backfill;
         let (_, name) = self.by_time.first().filter(|(due, _)| *due <= until || self.has_ended)?.clone();
@@ -121,11 +120,10 @@ impl Timers {
     /// Passes the timers that one partition's points have set to `take`, and removes them. Those that no point has
     /// set go with the first partition that asks.
     pub fn extract(&mut self, partition_id: PartitionId, take: Changed<'_>) {
-        let is_its_own =
-            |timer: &Timer| [partition_id, PartitionId::default()].contains(&timer.0.partition_id);
-        for name in Vec::from_iter(
-            self.by_name.iter().filter(|(_, timer)| is_its_own(timer)).map(|(name, _)| name.clone()),
-        ) {
+        let belongs = |timer: &Timer| [partition_id, PartitionId::default()].contains(&timer.0.partition_id);
+        let timers = self.by_name.iter().filter(|(_, timer)| belongs(timer));
+        let names = Vec::from_iter(timers.map(|(name, _)| name.clone()));
+        for name in names {
             let stored = self.clear(&name).and_then(|arrival| postcard::to_stdvec(&Timer(arrival)).ok());
             take(&[TIMER_PREFIX, &name].concat(), stored.as_deref());
         }
