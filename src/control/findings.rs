@@ -20,6 +20,7 @@ pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Spells a duration in whole seconds.
 fn rounded(seconds: f64) -> String {
     humantime::format_duration(std::time::Duration::from_secs(seconds as u64)).to_string()
 }
@@ -80,6 +81,7 @@ impl Finding {
     }
 }
 
+/// Returns the words by which a finding refers to a part.
 fn subject(kind: &str, name: &str, may_name: bool) -> String {
     if may_name { format!("the {kind} {name}") } else { format!("a {kind} that you may not see") }
 }
@@ -90,26 +92,32 @@ pub(super) fn of_part(kind: &'static str, part: &Part, totals: &Totals, may_name
     let error = part.error.as_ref().filter(|_| may_name).map(|error| (error.time, error.cause.as_str()));
     let mut findings = Vec::new();
     let mut add = |what: &str, finding: Finding| findings.push(finding.about(kind, &part.name, what));
-    let is = |level, advice| Finding::new(level, format!("{subject} is {}", part.state), advice);
+    let of_state = |level, advice| Finding::new(level, format!("{subject} is {}", part.state), advice);
     let lag = part.lag_seconds.unwrap_or_default();
     match part.state.as_str() {
         "down" if kind == "source" => {
-            add("down", is(Level::Bad, "It reads nothing, and keeps trying.").because(error));
+            add("down", of_state(Level::Bad, "It reads nothing, and keeps trying.").because(error));
         }
         "down" => {
-            add("down", is(Level::Bad, "Its points are kept, and sent once it takes them.").because(error));
+            add(
+                "down",
+                of_state(Level::Bad, "Its points are kept, and sent once it takes them.").because(error),
+            );
         }
         "stopped" => add(
             "stopped",
-            is(Level::Warn, "The points that come meanwhile are passed over. START TRIGGER starts it."),
+            of_state(Level::Warn, "The points that come meanwhile are passed over. START TRIGGER starts it."),
         ),
         "halted" => add(
             "halted",
-            is(Level::Bad, "Its points are kept. Fix its sink, and run START TRIGGER.").because(error),
+            of_state(Level::Bad, "Its points are kept. Fix its sink, and run START TRIGGER.").because(error),
         ),
-        "set aside" | "invalid" => add("broken", is(Level::Bad, "It does not run.").because(error)),
+        "set aside" | "invalid" => add("broken", of_state(Level::Bad, "It does not run.").because(error)),
         "removed" => {
-            add("removed", is(Level::Warn, "It still has points to deliver, which DROP TRIGGER discards."));
+            add(
+                "removed",
+                of_state(Level::Warn, "It still has points to deliver, which DROP TRIGGER discards."),
+            );
         }
         _ if kind == "sink" && totals.unanswered_seconds > UNANSWERED_SECONDS => {
             let advice = format!(

@@ -197,14 +197,14 @@ impl Control {
             .map_err(|_| Refusal::busy("afterwrite is stopping"))
     }
 
-    /// Returns leave to run a replay, a dry run or a trace of the past.
+    /// Returns a permit to run a replay, a dry run or a trace of the past.
     fn permit_to_replay(&self) -> Result<OwnedSemaphorePermit, Refusal> {
         self.replays.clone().try_acquire_owned().map_err(|_| {
             Refusal::busy(format!("{MAX_REPLAYS} replays are running, which is the most; dry runs and traces of the past count too"))
         })
     }
 
-    /// Returns leave to run a live trace or a query of outputs.
+    /// Returns a permit to run a live trace or a query of outputs.
     fn permit_to_follow(&self) -> Result<OwnedSemaphorePermit, Refusal> {
         self.followers.clone().try_acquire_owned().map_err(|_| {
             Refusal::busy(format!("{MAX_FOLLOWERS} traces and queries of triggers are running, which is the most; end one of them"))

@@ -69,7 +69,9 @@ impl Control {
             trigger: trigger.clone(),
         };
         let permit = self.permit_to_follow()?;
-        let (control, caller, name) = (self.clone(), caller.clone(), name.to_owned());
+        let control = self.clone();
+        let caller = caller.clone();
+        let name = name.to_owned();
         let mut position = self.storage.journal.head();
         Ok(Box::new(move |lines| {
             let _permit = permit;

@@ -21,6 +21,7 @@ const MAX_ALERTS: usize = 100;
 const PASSED_SECONDS: i64 = 60;
 
 impl Control {
+    /// Returns the status, as far as the caller may see it.
     pub fn status(&self, caller: &Caller) -> Status {
         let view = self.view();
         let config = &view.config;

@@ -39,11 +39,13 @@ pub(super) struct Loss {
 /// The samples of one source, trigger or sink. They begin with its first that is not zero.
 #[derive(Default)]
 struct PartSamples {
+    /// The counter of points at the last sample.
     points: u64,
     /// The rate and the lag.
     samples: VecDeque<[f32; 2]>,
 }
 
+/// The samples of the last hour, and the losses since the start.
 #[derive(Default)]
 pub(super) struct Timeline {
     /// The uptime and the backlog at each sample.
@@ -100,7 +102,8 @@ impl Control {
         if elapsed < INTERVAL {
             return;
         }
-        let (config, lags) = (self.config(), self.lag_meter.measure());
+        let config = self.config();
+        let lags = self.lag_meter.measure();
         let [sources, triggers, sinks] = ["source", "trigger", "sink"].map(|kind| self.metrics.totals(kind));
         let of_triggers = triggers.iter().map(|(name, totals)| {
             let has_logic = config.triggers.get(name).is_some_and(|trigger| !trigger.only_forwards());
@@ -132,7 +135,8 @@ impl Control {
 
     /// Returns the samples of the last hour, for the parts that the status shows the caller.
     pub fn history(&self, caller: &Caller) -> History {
-        let (config, timeline) = (self.config(), self.timeline.lock());
+        let config = self.config();
+        let timeline = self.timeline.lock();
         let [sources, mut triggers, sinks] = timeline.parts.each_ref().map(|parts| {
             let samples = |part: &PartSamples| {
                 let (rates, lags) = part.samples.iter().map(|[rate, lag]| (*rate, *lag)).unzip();

@@ -61,7 +61,9 @@ impl FiringAlerts {
 /// One stage's alerts, which leave the list when this is dropped.
 pub struct AlertPart {
     all: FiringAlerts,
+    /// Tells this stage's entries from equal ones of another stage.
     id: u64,
+    /// Whether the stage has had any alert, so that dropping must search the list.
     is_used: bool,
 }
 

@@ -17,7 +17,7 @@ pub use step::{Step, StepKind, Subject};
 use crate::matching::{PathSet, PatternTrie, Selection};
 use crate::model::{Batch, Kinds};
 
-/// The most outputs and groups that one trace follows. Past that it forgets them, and learns them again.
+/// The most outputs and groups that one trace follows. Past that, the trace forgets all and begins anew.
 const MAX_FOLLOWED: usize = 10_000;
 
 /// One path that is traced, with the steps that its reader has yet to take.
@@ -56,13 +56,16 @@ impl TraceState {
         has_room
     }
 
+    /// Adds a group's key or an output's series to those that are followed in the trigger.
     fn follow(&mut self, trigger: &str, name: &str) {
         if self.followed_len == MAX_FOLLOWED {
             self.followed.clear();
             self.followed_len = 0;
         }
-        self.followed_len +=
-            usize::from(self.followed.entry(trigger.into()).or_default().insert(name.into()));
+        let is_new = self.followed.entry(trigger.into()).or_default().insert(name.into());
+        if is_new {
+            self.followed_len += 1;
+        }
     }
 
     /// Returns the columns of a batch that are on the path, or are followed outputs of the trigger.
@@ -73,7 +76,9 @@ impl TraceState {
             let device_len = series.len();
             for (number, column) in (0..).zip(batch.columns()) {
                 series.replace_range(device_len.., column.name());
-                columns.extend(followed.contains(&series).then_some(number));
+                if followed.contains(&series) {
+                    columns.push(number);
+                }
             }
         }
         columns
@@ -225,7 +230,9 @@ mod tests {
             }
         };
         let trace = tracer.start(String::from("root.d.b").try_into().unwrap(), 2);
-        (0..3).for_each(|_| read());
+        for _ in 0..3 {
+            read();
+        }
         assert!(tracer.columns(&batch, None).is_empty());
         let (steps, has_missed) = trace.take();
         assert_eq!(Vec::from_iter(steps.iter().map(|step| step.subject.series())), ["root.d.b"; 2]);

@@ -16,7 +16,7 @@ use crate::trace::{Step, StepKind};
 /// The most triggers whose paths are listed as a hint.
 const MAX_HINTS: usize = 5;
 
-/// Words the steps of one trace.
+/// Turns the steps of one trace into lines, and leaves out those that its caller may not see.
 pub(super) struct Explainer {
     pub config: Arc<Config>,
     pub caller: Caller,
@@ -30,6 +30,7 @@ pub(super) struct Explainer {
     candidate_of: Vec<usize>,
 }
 
+/// A trigger whose included paths overlap the traced path.
 struct Candidate {
     trigger: Trigger,
     /// Has the trigger's path with its exclusions.
@@ -95,11 +96,11 @@ impl Explainer {
     pub fn introduce(&self, lines: &mut Lines) {
         let path = &self.path;
         lines.push(&Line::Tracing(path.to_string()));
-        let is_output = self.config.triggers.keys().any(|name| self.is_on_the_way("trigger", name));
-        if !is_output {
+        let has_trigger = self.config.triggers.keys().any(|name| self.is_on_the_way("trigger", name));
+        if !has_trigger {
             lines.push(&Line::Warning(format!("no trigger's path overlaps {path}{}", self.hint())));
         }
-        if !self.config.sources.values().any(|source| source.may_have(path)) && !is_output {
+        if !self.config.sources.values().any(|source| source.may_have(path)) && !has_trigger {
             lines.push(&Line::Warning(format!(
                 "no source can have {path}; a stream's points begin with root and the stream's name"
             )));
