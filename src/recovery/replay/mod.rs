@@ -22,7 +22,7 @@ use crate::engine::AllVersions;
 use crate::journal::{Frame, FrameKind, Journal};
 use crate::matching::{Pattern, Selection};
 use crate::metrics::Metrics;
-use crate::model::{Batch, Batches, Micros, Precision, batches, clock_at};
+use crate::model::{Batch, Batches, Kind, Micros, Precision, batches, clock_at};
 use crate::store::RouteName;
 use crate::topology::Topology;
 use crate::trigger::{Arrival, Definition, Pause, Stage, StageContext, StageDefinition};
@@ -129,6 +129,11 @@ impl Topology {
                     trigger.reads().filter_map(|path| self.left_out_warning(config, source, path, from)),
                 );
             }
+        }
+        if let Some(path) = path.filter(|_| trigger.selector.kinds.has(Kind::Delete)) {
+            warnings.push(format!(
+                "a delete that reaches beyond {path} is left out, so points that it has deleted are sent again"
+            ));
         }
         if stage.is_some() {
             warnings.push("the logic runs anew from an empty state".into());
