@@ -45,7 +45,7 @@ impl TracedPoints {
                 && let Some(subject) = Subject::at(batch, column, row, precision)
             {
                 let text = format!("the point is queued for the sink {}", route.name.sink);
-                let step = Step::new(StepKind::Queued, &route.name.trigger, subject.clone(), text);
+                let step = Step::at_sink(StepKind::Queued, &route.name.trigger, subject.clone(), text);
                 if !route.metrics.tracer.record(&step) {
                     return;
                 }
@@ -69,7 +69,7 @@ impl TracedPoints {
         cause: Option<&str>,
     ) {
         while let Some(point) = self.points.pop_front_if(|point| point.number < self.popped + count as u64) {
-            let step = Step::new(kind, &route.name.trigger, point.subject, text());
+            let step = Step::at_sink(kind, &route.name.trigger, point.subject, text());
             route.metrics.tracer.record(&Step { cause: cause.map(String::from), ..step });
         }
     }
@@ -81,7 +81,7 @@ impl TracedPoints {
                 point.has_failed = true;
                 let text =
                     format!("a send to the sink {} has failed, and the point is kept", route.name.sink);
-                let step = Step::new(StepKind::Failed, &route.name.trigger, point.subject.clone(), text);
+                let step = Step::at_sink(StepKind::Failed, &route.name.trigger, point.subject.clone(), text);
                 route.metrics.tracer.record(&Step { cause: Some(cause.into()), ..step });
             }
         }

@@ -35,7 +35,10 @@ struct TraceState {
 
 impl TraceState {
     /// Whether a step about this subject belongs to the trace. `trigger` is empty for a source's step.
-    fn wants(&self, trigger: &str, subject: &Subject) -> bool {
+    ///
+    /// A followed output counts only at a sink. An input of the same name is another series, which the trace's reader
+    /// may have no right to see.
+    fn wants(&self, trigger: &str, subject: &Subject, is_at_sink: bool) -> bool {
         let Subject { device, measurement, group, .. } = subject;
         let is_on_path = if measurement.is_empty() {
             self.path.may_match_device(device)
@@ -44,7 +47,7 @@ impl TraceState {
         };
         is_on_path
             || self.followed.get(trigger).is_some_and(|followed| {
-                followed.contains(&subject.series())
+                (is_at_sink && followed.contains(&subject.series()))
                     || group.as_ref().is_some_and(|key| followed.contains(key))
             })
     }
@@ -158,11 +161,11 @@ impl Tracer {
         columns
     }
 
-    /// Whether any trace wants the steps of this trigger about the subject, and has room for them.
+    /// Whether any trace wants the steps of this trigger's logic about the subject, and has room for them.
     pub fn wants(&self, trigger: &str, subject: &Subject) -> bool {
         self.0.all.read().iter().any(|trace| {
             let mut state = trace.lock();
-            state.wants(trigger, subject) && state.has_room()
+            state.wants(trigger, subject, false) && state.has_room()
         })
     }
 
@@ -172,7 +175,7 @@ impl Tracer {
         let mut is_taken = false;
         for trace in self.0.all.read().iter() {
             let mut state = trace.lock();
-            if state.wants(&step.trigger, &step.subject) && state.has_room() {
+            if state.wants(&step.trigger, &step.subject, step.is_at_sink) && state.has_room() {
                 for name in step.output.iter().chain(&step.subject.group) {
                     state.follow(&step.trigger, name);
                 }
@@ -240,5 +243,19 @@ mod tests {
         assert_eq!(tracer.columns(&batch, None), [1]);
         drop(trace);
         assert!(!tracer.is_active());
+    }
+
+    #[test]
+    fn an_input_that_has_the_name_of_a_followed_output_is_not_traced() {
+        let tracer = Tracer::default();
+        let trace = tracer.start(String::from("root.open").try_into().unwrap(), 10);
+        let of =
+            |device: &str| Subject { device: device.into(), measurement: "s".into(), ..Subject::default() };
+        let output = Step::new(StepKind::Output, "t", of("root.open"), String::new());
+        tracer.record(&Step { output: Some("root.secret.s".into()), ..output });
+        tracer.record(&Step::new(StepKind::Skipped, "t", of("root.secret"), String::new()));
+        tracer.record(&Step::at_sink(StepKind::Queued, "t", of("root.secret"), String::new()));
+        let kinds = Vec::from_iter(trace.take().0.iter().map(|step| step.kind));
+        assert_eq!(kinds, [StepKind::Output, StepKind::Queued]);
     }
 }

@@ -110,6 +110,8 @@ pub struct Step {
     /// The trigger whose step this is. Empty for a source's.
     pub trigger: String,
     pub subject: Subject,
+    /// Whether the step is on the way from the trigger to a sink, where the subject can be an output.
+    pub is_at_sink: bool,
     /// Says what has happened. For [`StepKind::Read`] it is only the source's name.
     pub text: String,
     /// The trigger's setting that has decided, such as `where`.
@@ -123,7 +125,21 @@ pub struct Step {
 impl Step {
     /// Makes a step that is taken now.
     pub fn new(kind: StepKind, trigger: &str, subject: Subject, text: String) -> Self {
-        let time = SystemTime::now();
-        Self { time, kind, trigger: trigger.into(), subject, text, setting: None, cause: None, output: None }
+        Self {
+            time: SystemTime::now(),
+            kind,
+            trigger: trigger.into(),
+            subject,
+            is_at_sink: false,
+            text,
+            setting: None,
+            cause: None,
+            output: None,
+        }
+    }
+
+    /// Makes a step that is taken now, on the way from the trigger to a sink.
+    pub fn at_sink(kind: StepKind, trigger: &str, subject: Subject, text: String) -> Self {
+        Self { is_at_sink: true, ..Self::new(kind, trigger, subject, text) }
     }
 }

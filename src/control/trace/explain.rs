@@ -176,7 +176,10 @@ impl Explainer {
         if found.is_empty() && kind != Kind::Delete {
             lines.push(&line(&step, StepKind::Unmatched, "", "no trigger's path matches the point".into()));
         }
-        for Candidate { trigger, trie } in found.into_iter().filter_map(|index| self.candidates.get(*index)) {
+        let found = Vec::from_iter(found.into_iter().filter_map(|index| self.candidates.get(*index)));
+        let has_before_triggers =
+            found.iter().any(|Candidate { trigger, .. }| trigger.is_before && trigger.selector.sees(source));
+        for Candidate { trigger, trie } in found {
             let obstacle = if trie.matches_series(&subject.device, &subject.measurement).is_empty() {
                 Some("the trigger's `exclude` leaves the point out".into())
             } else if !trigger.selector.sees(source) {
@@ -193,6 +196,10 @@ impl Explainer {
             };
             let (kind, text) = match obstacle {
                 Some(text) => (StepKind::Unmatched, text),
+                None if has_before_triggers && !trigger.is_before => (
+                    StepKind::Matched,
+                    "the trigger's path matches the point, if the source's BEFORE triggers pass it on".into(),
+                ),
                 None => (StepKind::Matched, "the trigger's path matches the point".into()),
             };
             lines.push(&line(&step, kind, &trigger.logic.name, text));

@@ -112,7 +112,7 @@ impl Control {
             finding.part.as_ref().is_none_or(|(kind, name)| explainer.is_on_the_way(kind, name))
         });
         // A firing alert keeps no point from arriving.
-        findings.retain(|finding| !finding.key.ends_with("/alerts"));
+        findings.retain(|finding| finding.is_loss || !finding.key.ends_with("/alerts"));
         for finding in findings.iter().filter(|finding| !told.contains(&finding.key)) {
             lines.push(&Line::Warning(finding.text.clone()));
         }

@@ -92,7 +92,7 @@ impl Topology {
             warnings,
             path: path.clone(),
             offsets: journal.offset_before(times.start)..journal.head(),
-            outcomes: Outcomes::new(self, config),
+            outcomes: Outcomes::new(self, config, &versions),
             times,
             stages,
             context,

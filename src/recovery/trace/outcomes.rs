@@ -9,10 +9,11 @@ use serde_json::value::RawValue;
 
 use crate::config::{Config, Trigger};
 use crate::delivery::route::{device_hash, queue_of};
+use crate::engine::AllVersions;
 use crate::journal::{Frame, FrameKind};
 use crate::lease::Leases;
 use crate::matching::{Selection, Selector};
-use crate::model::{Batch, Precision};
+use crate::model::{Batch, Micros, Precision, clock_at};
 use crate::store::{DeadLetters, Origin, Position, RouteName, RouteProgress};
 use crate::topology::Topology;
 use crate::trace::{Step, StepKind, Subject, Tracer};
@@ -28,6 +29,8 @@ struct RefusedPoint {
 /// One route as it was when the trace began.
 struct RouteRecord {
     progress: RouteProgress,
+    /// Since when the trigger's logic has had its present definition.
+    unchanged_since: Option<Micros>,
     /// The unit that the sink gets timestamps in, if that is not their own.
     precision: Option<Precision>,
     /// For a trigger that only forwards, the points that it takes now.
@@ -45,7 +48,7 @@ pub(super) struct Outcomes {
 }
 
 impl Outcomes {
-    pub fn new(topology: &Topology, config: &Config) -> Self {
+    pub fn new(topology: &Topology, config: &Config, versions: &AllVersions) -> Self {
         let mut routes = BTreeMap::new();
         for (resumed, progress) in topology.delivery.dispatcher.lock().progress() {
             let forwarding =
@@ -55,6 +58,7 @@ impl Outcomes {
             };
             let record = RouteRecord {
                 progress,
+                unchanged_since: versions.unchanged_since(&resumed.route.name.trigger),
                 precision: resumed.route.settings.precision,
                 forwards: forwarding.map(forwards),
                 refusals: HashMap::new(),
@@ -155,6 +159,14 @@ impl RouteRecord {
                 (span.from..span.until.unwrap_or(u64::MAX)).contains(&frame.offset)
                     && self.forwards.as_ref().is_some_and(|(selector, _)| span.selector == *selector)
             });
+        // A trigger that was dropped and made again has a new route, which begins after the outputs of the old one.
+        let is_of_a_former_trigger = frame.kind != FrameKind::Input
+            && self.unchanged_since.is_none_or(|since| clock_at(frame.received) < since);
+        let caveat = if is_of_a_former_trigger {
+            ", unless the trigger was dropped while the point waited"
+        } else {
+            ""
+        };
         let queues = &self.progress.queues;
         let settled = queues.get(queue_of(device_hash(batch), queues.len())).copied().unwrap_or_default();
         let columns = Vec::from_iter(batch.flagged_columns(columns));
@@ -198,14 +210,14 @@ impl RouteRecord {
             } else if (Position { frame: frame.offset, batch: offset, cell }) < settled {
                 (
                     StepKind::Delivered,
-                    format!("the sink {sink} has answered for the point, and no dead letter has it"),
+                    format!("the sink {sink} has answered for the point, and no dead letter has it{caveat}"),
                 )
             } else {
                 (StepKind::Waiting, format!("the point is still waiting for the sink {sink}"))
             };
             tracer.record(&Step {
                 cause: refusal.map(|(_, reason)| reason.clone()),
-                ..Step::new(kind, trigger, subject, text)
+                ..Step::at_sink(kind, trigger, subject, text)
             });
         }
     }
