@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::timeline::Loss;
+use super::losses::{Loss, LossKind};
 use super::wire::{Finding, Level, Part, Verdict};
 use crate::metrics::Totals;
 
@@ -49,35 +49,47 @@ impl Finding {
         Self { key: format!("{kind}/{name}/{what}"), part: Some((kind, name.into())), ..self }
     }
 
-    /// Makes the finding for a loss. `may_name` says whether the caller may know the part's name.
-    pub(super) fn of_loss(key: String, loss: &Loss, may_name: bool) -> Self {
-        let (name, count) = (&loss.part, loss.count - loss.acknowledged);
-        let finding = match loss.reason.as_deref() {
-            None => Self::new(
+    /// Makes the finding for a loss. `may_name` says whether the caller may know a trigger's name.
+    pub(super) fn of_loss(key: String, loss: &Loss, may_name: impl Fn(&str) -> bool) -> Self {
+        let count = loss.count - loss.acknowledged;
+        let named = |trigger: &str| subject("trigger", trigger, may_name(trigger));
+        let finding = match &loss.kind {
+            LossKind::Gaps { source, reason } => {
+                let summary = format!("the source {source} has had {}", counted(count, "gap"));
+                Self::new(Level::Bad, summary, advice_for_gaps(reason)).about("source", source, "")
+            }
+            LossKind::Dropped { trigger } => Self::new(
                 Level::Bad,
-                format!(
-                    "{} has lost {} to a full journal",
-                    subject("trigger", name, may_name),
-                    counted(count, "point")
-                ),
+                format!("{} has lost {} to a full journal", named(trigger), counted(count, "point")),
                 "Fix the sink that lags, or raise journal.max_size. `afterwrite backfill` sends what a database still has.",
-            ),
-            Some(reason) => Self::new(
+            )
+            .about("trigger", trigger, ""),
+            LossKind::ScriptErrors { trigger } => Self::new(
                 Level::Bad,
-                format!("the source {name} has had {}", counted(count, "gap")),
-                match reason {
-                    "session_lost" => {
-                        "The broker no longer had its session, so messages from while it was away are missing. Turn on the broker's persistence."
-                    }
-                    "sequence" => {
-                        "Sparkplug's sequence numbers show that messages are missing. The log names the edge node."
-                    }
-                    _ => "Points may be missing. The log says where.",
-                },
+                format!("the script of {} has failed {}", named(trigger), counted(count, "time")),
+                "Its results may be missing. The log gives the line and the error.",
+            )
+            .about("trigger", trigger, ""),
+            LossKind::Damage => Self::new(
+                Level::Bad,
+                "a part of the journal is damaged".into(),
+                "Its points were passed over. Check the disk. `afterwrite backfill` sends what a database still has.",
             ),
         };
-        let kind = if loss.reason.is_some() { "source" } else { "trigger" };
-        Self { key, time: Some(loss.time), is_loss: true, ..finding.about(kind, name, "") }
+        Self { key, time: Some(loss.time), is_loss: true, ..finding }
+    }
+}
+
+/// Returns the next step after a source's gaps, by the reason that their counter has.
+fn advice_for_gaps(reason: &str) -> &'static str {
+    match reason {
+        "session_lost" => {
+            "The broker no longer had its session, so messages from while it was away are missing. Turn on the broker's persistence."
+        }
+        "sequence" => {
+            "Sparkplug's sequence numbers show that messages are missing. The log names the edge node."
+        }
+        _ => "Points may be missing. The log says where.",
     }
 }
 

@@ -12,6 +12,7 @@ mod findings;
 mod gaps;
 mod letters;
 mod lines;
+mod losses;
 mod outputs;
 mod query;
 mod refusal;
@@ -48,6 +49,7 @@ use crate::sql::{self, Statement};
 use crate::storage::Storage;
 use crate::topology::{FirstAttempts, LagMeter, Topology, open_storage};
 use definitions::SetAside;
+use losses::Losses;
 use timeline::Timeline;
 use wire::Reply;
 
@@ -98,6 +100,7 @@ pub struct Control {
     replays: Arc<Semaphore>,
     followers: Arc<Semaphore>,
     timeline: Arc<Mutex<Timeline>>,
+    losses: Arc<Mutex<Losses>>,
     /// Set by a DROP after a failed reload, since the dropped definition may have been the obstacle.
     reload_requested: Arc<AtomicBool>,
 }
@@ -142,6 +145,7 @@ impl Control {
             replays: Semaphore::new(MAX_REPLAYS).into(),
             followers: Semaphore::new(MAX_FOLLOWERS).into(),
             timeline: Arc::default(),
+            losses: Arc::default(),
             metrics,
             storage,
             until,

@@ -67,10 +67,8 @@ impl Control {
                 hidden_triggers += 1;
             }
         }
-        for (key, loss) in self.timeline.lock().losses(&of_sources, &of_triggers) {
-            let may_name = loss.reason.is_some()
-                || reads_all
-                || triggers.iter().any(|trigger| trigger.name == loss.part);
+        let may_name = |name: &str| reads_all || triggers.iter().any(|trigger| trigger.name == name);
+        for (key, loss) in self.note_losses(&of_sources, &of_triggers) {
             found.push(Finding::of_loss(key, &loss, may_name));
         }
         found.extend(self.process_findings(reads_all));

@@ -2,6 +2,7 @@
 //!
 //! The list is only in memory. Each stage fills its part anew from the state that it restores.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -44,10 +45,15 @@ impl FiringAlerts {
     pub fn newest(&self, limit: usize, is_chosen: impl Fn(&str) -> bool) -> (Vec<(AlertKey, Texts)>, usize) {
         let all = self.0.lock();
         let mut chosen = Vec::from_iter(all.iter().filter(|((key, _), _)| is_chosen(&key.trigger)));
-        chosen.sort_by_key(|((key, _), _)| std::cmp::Reverse(key.starts_at));
-        let newest =
-            chosen.iter().take(limit).map(|((key, _), annotations)| (key.clone(), (*annotations).clone()));
-        (newest.collect(), chosen.len())
+        let count = chosen.len();
+        // The stages wait for the lock, so only the alerts that are returned get sorted.
+        if limit < count {
+            chosen.select_nth_unstable_by_key(limit, |((key, _), _)| (Reverse(key.starts_at), key));
+            chosen.truncate(limit);
+        }
+        chosen.sort_by_key(|((key, _), _)| (Reverse(key.starts_at), key));
+        let newest = chosen.iter().map(|((key, _), annotations)| (key.clone(), (*annotations).clone()));
+        (newest.collect(), count)
     }
 
     /// Returns the present annotations of an alert, if it is still firing.

@@ -23,6 +23,8 @@ pub struct Totals {
     /// The points or windows that a trigger's logic left out, by the reasons that have any.
     pub skipped: BTreeMap<String, u64>,
     pub alerts_firing: u64,
+    /// The failures of a trigger's script that have left no dead letter.
+    pub script_errors: u64,
     /// The gaps that were counted since the start, by the reasons that have any.
     pub gaps: BTreeMap<String, u64>,
     /// For a source that stores its gaps, those that are not healed.
@@ -57,6 +59,7 @@ impl Metrics {
                 "points_matched_total" => totals.matched = totals.matched.max(count),
                 "points_delivered_total" => totals.delivered += count,
                 "points_journalled_total" => totals.journalled += count,
+                "trigger_script_errors_total" => totals.script_errors += count,
                 "trigger_skipped_total" => totals.skipped.extend(with_reason()),
                 "trigger_alerts_firing" => {
                     totals.alerts_firing = value.downcast_ref().map_or(0, IntGauge::get) as u64;

@@ -123,7 +123,9 @@ fn filters_windows_groups_alerts_and_scripts_give_their_verdicts() {
         &["no trigger's path overlaps root.f"],
     ];
     for ((trace, path), expected) in traces.iter().zip(paths).zip(expected) {
-        expected.iter().for_each(|text| trace.wait_for(text));
+        for text in expected {
+            trace.wait_for(text);
+        }
         let lines = past(&sidecar, path);
         for text in expected {
             assert!(lines.iter().any(|line| line.contains(text)), "{text}: {lines:#?}");
@@ -274,4 +276,38 @@ fn a_replay_of_a_path_sends_only_what_its_series_have_caused() {
     sidecar.succeeds(&["replay", "sums", "--from", &from, "--path", "root.p.a"]);
     assert_eq!(sidecar.stdout.wait_for(9)[8..], [point("root.sums", "a", 0, 1)]);
     assert!(sidecar.fails(&["replay", "sums", "--from", "1h", "--path", "root.q"]).contains("has no series"));
+}
+
+#[test]
+fn a_replay_of_a_path_leaves_out_a_delete_that_reaches_other_series() {
+    let sidecar =
+        Sidecar::forwarding("type = 'stdout'\nformat = 'changes'", "on = ['insert', 'delete']").started();
+    let (from, mut wal) = (jiff::Timestamp::now().to_string(), sidecar.wal("root.sg-1"));
+    wal.delete("root.sg.*.s", false);
+    wal.delete("root.sg.a.s", false);
+    sidecar.stdout.wait_for(2);
+    let rows = printed(&mut sidecar.command(&[
+        "replay",
+        "all",
+        "--from",
+        &from,
+        "--path",
+        "root.sg.a",
+        "--dry-run",
+    ]));
+    let devices = rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["device"].clone());
+    assert_eq!(Vec::from_iter(devices), ["root.sg.a"]);
+}
+
+#[test]
+fn a_timer_that_fails_needs_attention() {
+    let sidecar = Sidecar::new(&Sidecar::route(Sidecar::WAL_SOURCE, "type = 'stdout'", "script = 's.js'"));
+    sidecar.add_script("s.js", "function fire(p) { setTimer('t', '1ms') }\nfunction onTimer() { throw 1 }");
+    let sidecar = sidecar.started();
+    sidecar.wal("root.sg-1").write("root.d", 0..1);
+    sidecar.wait_for_metric("trigger_script_errors_total", 1);
+    let status = sidecar.command(&["status"]).output().unwrap();
+    let text = String::from_utf8(status.stdout).unwrap();
+    assert!(text.contains("the script of the trigger all has failed 1 time"), "{text}");
+    assert_eq!(status.status.code(), Some(1));
 }
