@@ -51,8 +51,11 @@ impl<'a, Target: Clone + Eq + Hash> Payloads<'a, Target> {
                 || (has_points && (["measurement", "series"].contains(&name) || node_number(name).is_some()))
         };
         let mut in_envelope = shape.envelope.iter().flatten().flat_map(JsonTemplate::names);
+        // A delete with wildcards reaches the series of other targets.
+        let has_delete = message.encoder.json_format() == Some(Format::Changes)
+            && message.json().array_windows().any(|part| part == br#""op":"delete""#);
         Self {
-            may_overtake: in_target.all(is_steady) && in_envelope.all(is_steady),
+            may_overtake: !has_delete && in_target.all(is_steady) && in_envelope.all(is_steady),
             shape,
             message,
             payloads: Vec::new(),

@@ -137,3 +137,22 @@ fn a_mistake_in_a_template_is_named_without_quoting_it() {
         assert!(error.contains(expected) && !error.contains("hunter2"), "{text}: {error}");
     }
 }
+
+#[test]
+fn no_point_overtakes_a_delete_that_goes_to_another_target() {
+    let shape = shape(MessageFormat::Changes, &[]).unwrap();
+    let change = |device: &str, op: &str| json!({"device": device, "measurement": "s", "timestamp": 1, "value": 1, "op": op, "type": "INT64"});
+    for (op, count) in [("insert", 2), ("delete", 3)] {
+        let changes = [change("root.a", "insert"), change("root.*", op), change("root.a", "insert")];
+        let texts = changes.each_ref().map(ToString::to_string);
+        let lens = texts.iter().map(|text| text.len() as u32 + 1).collect();
+        let array = format!("[{}]", texts.join(","));
+        let message =
+            Message::new(Encoder::Json(crate::codec::Format::Changes), array.into(), lens, Vec::new());
+        let mut payloads = Payloads::new(&shape, &message, ["device"].into_iter());
+        for (change, object) in changes.iter().zip(message.encoded_points()) {
+            payloads.push(change["device"].to_string(), &Item::new(object), usize::MAX);
+        }
+        assert_eq!(payloads.finish().len(), count, "{op}");
+    }
+}
