@@ -18,7 +18,7 @@ use crate::codec::{Format, Template};
 use crate::config::QueueSettings;
 use crate::lease::Lease;
 use crate::model::{Batch, PartitionId, Precision};
-use crate::sink::{Encoder, Message, SeriesRun};
+use crate::sink::{AnswerWait, Encoder, Message, SeriesRun};
 use crate::store::Position;
 
 /// The bytes that a queue allows for each point of `queue_size`, so that the setting bounds bytes as well.
@@ -103,8 +103,8 @@ pub struct QueueBuffer {
     shapes: VecDeque<Arc<[u8]>>,
     /// The total length of `shapes`, in bytes.
     shapes_len: usize,
-    /// When the send of the first points began, if one is under way.
-    pub sending_since: Option<Instant>,
+    /// The wait for the receiver, if a send of the first points is under way.
+    pub sending: Option<AnswerWait>,
     pub traced: TracedPoints,
     /// Frames before this offset have been dropped from the journal.
     floor: u64,
@@ -144,7 +144,7 @@ impl QueueBuffer {
             runs: VecDeque::new(),
             shapes: VecDeque::new(),
             shapes_len: 0,
-            sending_since: None,
+            sending: None,
             traced: TracedPoints::default(),
             floor: 0,
             awaited: false,
@@ -416,9 +416,11 @@ impl QueueBuffer {
             return None;
         }
         let array = self.text.lend(bytes)?;
-        self.sending_since = Some(Instant::now());
         let series = self.series_of_first(lens.len());
         let mut message = Message::new(self.encoder, array, lens, series);
+        let wait = &message.notes.get_mut().wait;
+        wait.begin();
+        self.sending = Some(wait.clone());
         message.max_len = self.settings.batch_bytes;
         if self.has_leases && self.encoder.json_format() == Some(Format::Alerts) {
             let leases = self.runs.iter().flat_map(|run| std::iter::repeat_n(run.lease.clone(), run.points));
@@ -473,7 +475,7 @@ impl QueueBuffer {
 
     /// Ends a send, which settled this many points. Returns how many others were dropped meanwhile.
     pub fn end_send(&mut self, settled: usize) -> usize {
-        self.sending_since = None;
+        self.sending = None;
         self.pop(settled);
         self.drop_before(self.floor)
     }
@@ -485,7 +487,7 @@ impl QueueBuffer {
             self.floor = floor;
             self.short_of_memory = None;
         }
-        let count = if self.sending_since.is_some() {
+        let count = if self.sending.is_some() {
             0
         } else {
             self.runs.iter().take_while(|run| run.batch.frame < self.floor).map(|run| run.points).sum()
@@ -518,7 +520,7 @@ impl QueueBuffer {
     /// Shrinks a queue that is less than half full. A fuller one would soon grow again, and a send holds on to the
     /// memory that it has.
     fn give_back_spare_memory(&mut self) {
-        if self.text.capacity() > 2 * self.bytes() + KEPT_BYTES && self.sending_since.is_none() {
+        if self.text.capacity() > 2 * self.bytes() + KEPT_BYTES && self.sending.is_none() {
             self.reallocate();
         }
     }

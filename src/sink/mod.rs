@@ -29,7 +29,7 @@ mod typed_point;
 pub use contract::{Failure, Sink};
 pub use encoder::Encoder;
 pub use message::{Message, SeriesRun};
-pub use notes::{PartId, SendNotes};
+pub use notes::{AnswerWait, PartId, SendNotes};
 pub use rate_limit::{Rate, RateLimiter, Turn};
 pub use set::{PoolSizes, SinkContext, Sinks};
 pub use settings::{MessageFormat, SinkConfig, SinkSettings, SinkType};

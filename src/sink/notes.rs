@@ -1,13 +1,35 @@
 //! What a sender and a sink tell each other about one send, beside its result.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::{Message, Turn};
 
 /// The identity of one request or publish of a message, which stays the same when the message is sent again.
 pub type PartId = [u8; 16];
+
+/// The time since which a send has been waiting for its receiver. Clones share it, so that the status can be read
+/// during the send.
+#[derive(Debug, Clone, Default)]
+pub struct AnswerWait(Arc<Mutex<Option<Instant>>>);
+
+impl AnswerWait {
+    pub fn begin(&self) {
+        *self.0.lock() = Some(Instant::now());
+    }
+
+    /// Stops the clock, for a wait that is not the receiver's doing.
+    pub fn pause(&self) {
+        *self.0.lock() = None;
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.0.lock().map(|since| since.elapsed()).unwrap_or_default()
+    }
+}
 
 /// The notes that go with a [`Message`].
 #[derive(Debug, Default)]
@@ -17,6 +39,8 @@ pub struct SendNotes {
     /// The first parts of the message, which the receiver took before a later one failed. The sender passes
     /// them on to its next attempt, which skips them. `None` before any failure.
     pub accepted: Option<Vec<PartId>>,
+    /// The wait for the answer that is due now. A sink that makes several requests begins it anew for each.
+    pub wait: AnswerWait,
     /// The longest that the receiver took to answer, if the sink has waited for other things too.
     pub longest_answer: Option<Duration>,
     /// How many items lacked a placeholder's value, and an example.

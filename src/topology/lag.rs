@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use crate::delivery::dispatcher::{Dispatcher, ResumedRoute};
 use crate::engine::Cursors;
 use crate::journal::Lag;
+use crate::sink::AnswerWait;
 use crate::storage::Storage;
 
 /// Measures lags without waiting for a change of the configuration to end.
@@ -41,7 +42,7 @@ impl LagMeter {
                 let buffer = queue.buffer.lock();
                 depth += buffer.len();
                 unanswered =
-                    unanswered.max(buffer.sending_since.map(|since| since.elapsed()).unwrap_or_default());
+                    unanswered.max(buffer.sending.as_ref().map(AnswerWait::elapsed).unwrap_or_default());
                 let waited = buffer.waiting_since().and_then(|received| received.elapsed().ok());
                 age = age.max(waited.unwrap_or_default());
             }

@@ -7,7 +7,6 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use hyper::header::{AUTHORIZATION, CONTENT_ENCODING, HeaderMap, HeaderValue};
 use hyper::{Method, StatusCode, Uri};
-use tokio::time::Instant;
 
 use super::client::Reply;
 use super::oauth2::Tokens;
@@ -113,6 +112,8 @@ impl HttpSink {
     /// those waits. Returns the reply, and the OAuth 2 login that the request was made with.
     async fn post(&self, request: &Request<'_>) -> Result<(Reply, Option<HeaderValue>), Failure> {
         let message = request.message;
+        let wait = message.notes.lock().wait.clone();
+        wait.pause();
         let mut turn = message.notes.lock().turn.take();
         if let (None, Some(limiter)) = (&turn, &self.limiter) {
             turn = Some(limiter.turn().await);
@@ -128,11 +129,11 @@ impl HttpSink {
         if let Some(turn) = turn {
             turn.spend();
         }
-        let began = Instant::now();
+        wait.begin();
         let reply = self.client.exchange(request.uri.clone(), headers, request.body.clone()).await;
         {
             let mut notes = message.notes.lock();
-            notes.longest_answer = notes.longest_answer.max(Some(began.elapsed()));
+            notes.longest_answer = notes.longest_answer.max(Some(wait.elapsed()));
         }
         let reply = reply?;
         message.transcribe(|| format!("{}\n{}", reply.status, self.masked(&reply, login.as_slice())));

@@ -58,7 +58,7 @@ fn the_status_blames_small_batches_until_they_may_grow() {
 }
 
 #[test]
-fn a_wait_for_the_rate_limit_is_no_timeout() {
+fn a_wait_for_the_rate_limit_is_no_timeout_and_no_missing_answer() {
     let receiver = recording(|_| "200");
     let sink = receiver.sink() + "rate_limit = '1/s'\ntimeout = '900ms'";
     let sidecar = Sidecar::forwarding(&sink.replace("/in", "/{{.device}}"), "").started();
@@ -66,6 +66,10 @@ fn a_wait_for_the_rate_limit_is_no_timeout() {
     for device in 0..4 {
         wal.write(&format!("root.d{device}"), 0..2);
     }
-    sidecar.wait_for_metric("points_delivered_total", 8);
+    wait_until("the last request", || {
+        let waited = sidecar.metric("unanswered_seconds");
+        assert!(waited < 1.5, "{waited}");
+        sidecar.metric("points_delivered_total") >= 8.0
+    });
     assert_eq!((sizes(&receiver), sidecar.metric("points_retried_total")), (vec![2; 4], 0.0));
 }
