@@ -78,7 +78,9 @@ impl RetryState {
     /// answer took much of the sink's timeout.
     pub fn decide(self, result: Result<(), &Failure>, points: usize, is_slow: bool) -> (Action, Self) {
         let (action, next) = Self { repeat: None, ..self }.decide_on_limit(result, points, is_slow);
-        let is_repeated = action == Action::Wait && next.limit == self.limit;
+        // Half of a row that went whole can be just the limit that there was before.
+        let is_cut = next.has_halved && next.limit < points;
+        let is_repeated = action == Action::Wait && next.limit == self.limit && !is_cut;
         let has_halved =
             next.has_halved || action == Action::Halve || (action == Action::Wait && !is_repeated);
         (action, Self { repeat: is_repeated.then_some(points), has_halved, ..next })
@@ -99,7 +101,8 @@ impl RetryState {
             Err(Failure::Hold { .. }) => (Action::Wait, self),
             // One hang-up is most often a restart. A second suggests that the message is too long.
             Err(Failure::HungUp { .. }) if self.has_hung_up && points > 1 => {
-                (Action::Wait, Self { limit: points / 2, sends_before_growing: SENDS_BEFORE_GROWING, ..self })
+                let sends_before_growing = SENDS_BEFORE_GROWING;
+                (Action::Wait, Self { limit: points / 2, has_halved: true, sends_before_growing, ..self })
             }
             Err(Failure::HungUp { .. }) => (Action::Wait, Self { has_hung_up: true, ..self }),
             Err(Failure::Unsure { .. }) if self.unsure_sends < self.patience(points) => {
@@ -240,6 +243,16 @@ mod tests {
         let state = RetryState::new(50, 50);
         let (_, halved) = state.decide(Err(&Failure::refused(String::new(), "")), 120, false);
         assert_eq!((state.may_cut_row(), halved.may_cut_row(), halved.limit()), (false, true, 60));
+    }
+
+    #[test]
+    fn hang_ups_cut_a_row_of_any_width() {
+        let hung_up = Failure::HungUp { cause: String::new() };
+        for width in 2..300 {
+            let hang_up = |state: RetryState| state.decide(Err(&hung_up), width, false).1;
+            let state = hang_up(hang_up(RetryState::new(50, 50)));
+            assert_eq!((state.may_cut_row(), state.limit()), (true, width / 2), "{width}");
+        }
     }
 
     #[test]
