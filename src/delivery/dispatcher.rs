@@ -227,7 +227,11 @@ impl Dispatcher {
     pub fn drop_before(&mut self, floor: u64, is_chosen: impl Fn(&RouteName) -> bool) -> io::Result<()> {
         let chosen =
             Vec::from_iter((0..self.queues.len()).filter(|queue| is_chosen(&self.queues[*queue].route.name)));
-        let unread = self.unread_of(&chosen, floor)?;
+        // The points of a lease that has ended are its partition's next owner's to deliver, so they are not lost.
+        let leases = self.leases.clone();
+        let is_ours =
+            |frame: &Frame| !frame.partition_id.is_leased() || leases.live(frame.partition_id).is_some();
+        let unread = self.unread_of(&chosen, floor, is_ours)?;
         for number in chosen {
             let queue = &self.queues[number];
             self.groups.raise_queue_to(number, floor);
@@ -249,11 +253,17 @@ impl Dispatcher {
 
     /// Counts, for each queue, the points before `end` that the queue has yet to be given.
     pub fn unread_before(&mut self, end: u64) -> io::Result<Vec<usize>> {
-        self.unread_of(&Vec::from_iter(0..self.queues.len()), end)
+        self.unread_of(&Vec::from_iter(0..self.queues.len()), end, |_| true)
     }
 
-    /// Counts as [`Self::unread_before`] does, but gives zero for the queues that are not `chosen`.
-    fn unread_of(&mut self, chosen: &[usize], end: u64) -> io::Result<Vec<usize>> {
+    /// Counts as [`Self::unread_before`] does, but only in the frames that `counts` accepts, and gives zero for the
+    /// queues that are not `chosen`.
+    fn unread_of(
+        &mut self,
+        chosen: &[usize],
+        end: u64,
+        counts: impl Fn(&Frame) -> bool,
+    ) -> io::Result<Vec<usize>> {
         let mut positions = vec![Position::at_frame(end); self.queues.len()];
         for &queue in chosen {
             positions[queue] = self.groups.position(queue);
@@ -261,7 +271,10 @@ impl Dispatcher {
         let mut unread = vec![0; self.queues.len()];
         let start = positions.iter().map(|position| position.frame).min().unwrap_or(end);
         for frame in self.journal.reader().frames(start..end) {
-            self.count_unread(&*frame?, &positions, &mut unread);
+            let frame = frame?;
+            if counts(&frame) {
+                self.count_unread(&frame, &positions, &mut unread);
+            }
         }
         Ok(unread)
     }
