@@ -94,8 +94,8 @@ impl<'a> Successor<'a> {
     ) -> Self {
         let shape = |program: &Program| {
             let boundaries = program.windowing.map(|windowing| windowing.boundaries());
-            let grid = program.buffering.as_ref().map(|settings| settings.grid.clone());
-            (boundaries, grid, program.needs.aggregates.clone())
+            let buffers = program.buffering.as_ref().map(|settings| (settings.grid.clone(), settings.width));
+            (boundaries, buffers, program.needs.aggregates.clone())
         };
         let condition = |definition: &Definition| {
             let Definition { alert, select, with, overrides, .. } = definition;

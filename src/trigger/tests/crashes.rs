@@ -228,10 +228,12 @@ fn a_changed_trigger_keeps_the_state_that_still_fits() {
     let expected = "alert.silent_for = '1m'\nalert.expected = ['root.sg.d', 'root.sg.never']";
     let late = "window = { time = '2ms', grace = '0s' }\nselect = 'sum(value)'";
     let group = "window = { time = '2ms', align = true, idle = '1m' }\nselect = 'sum(value)'\ngroup_by = 'device'\ninto = 'root.a.b'";
+    let doubled = &*late.replace("sum(value)", "sum(value * 2)");
     let latest = "select = 'coalesce(latest.s + value, 0)'";
     for (first, from, to, outputs) in [
         (late, "grace", "correct_for = '1m', grace", "| 5"),
         (late, "2ms", "1ms", "|"),
+        (doubled, "select", "where = 'coalesce(previous, 1) > 0'\nselect", "|"),
         (group, "root.a.b", "root.a.c", "5 |"),
         (group, "'device'", "'measurement'", "|"),
         (latest, "+", "*", "| 49"),

@@ -223,8 +223,8 @@ fn a_point_that_would_come_back_to_the_script_is_refused_as_it_is_emitted() {
     assert_eq!(
         rig.write_times(0..3).take(&["dead_letter"]),
         json!([
-            "t.js:1: Error: root.sg.e.s would come back to this trigger (t → t)",
-            "t.js:1: Error: root.b.d.s would come back to this trigger (t → next → t)",
+            "t.js:1: Error: root.sg.e.s would come back to this trigger (t → t); emit it under a path that the trigger does not take",
+            "t.js:1: Error: root.b.d.s would come back to this trigger (t → next → t); emit it under a path that the trigger does not take",
             null,
         ])
     );
