@@ -220,6 +220,14 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
         )
     }
 
+    /// Sets the offset of the first partition for the group that has the topic's name, which must have no members.
+    pub fn reset_offset(&self, topic: &str, offset: i64) {
+        let client: BaseConsumer = self.config().set("group.id", topic).create().unwrap();
+        let mut offsets = TopicPartitionList::new();
+        offsets.add_partition_offset(topic, 0, Offset::Offset(offset)).unwrap();
+        client.commit(&offsets, rdkafka::consumer::CommitMode::Sync).unwrap();
+    }
+
     /// Gives the committed offsets of the group that has the topic's name, with -1 for none.
     pub fn offsets(&self, topic: &str, partitions: i32) -> impl Fn() -> Vec<i64> + Send + use<> {
         let (client, topic): (BaseConsumer, _) =

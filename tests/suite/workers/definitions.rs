@@ -109,6 +109,27 @@ fn the_newer_local_state_wins_when_the_state_topic_is_turned_on_again() {
 }
 
 #[test]
+fn a_reset_of_the_offsets_does_not_bring_back_the_state_from_before_the_state_topic() {
+    let (hub, receiver) = (Hub::new(1), Receiver::start());
+    let mut worker = hub.alone(&Sidecar::route(&hub.kafka.source(&hub.topic, QUICK), &receiver.sink(), SUMS));
+    hub.write(0..3);
+    hub.wait_for_commit(3);
+    worker.stop();
+    worker.configure(&hub.config(&receiver.sink(), SUMS));
+    worker.start();
+    hub.write(3..5);
+    hub.wait_for_commit(5);
+    worker.stop();
+
+    hub.kafka.delete(&[&hub.state_topic()]);
+    hub.kafka.reset_offset(&hub.topic, 5);
+    worker.start();
+    hub.write(5..9);
+    hub.wait_for_commit(9);
+    assert_eq!(described(&receiver.accepted.points()), ["root.d0@0=6", "root.d0@5=26"]);
+}
+
+#[test]
 fn a_worker_turns_the_state_topic_on_without_losing_its_state_or_its_backlog() {
     for by_reload in [false, true] {
         let (hub, receiver) = (Hub::new(2), Receiver::answering("503"));

@@ -29,7 +29,7 @@ use super::positions::Positions;
 use super::state_topic::{LocalPast, MAX_HAND_OVER, NoInput, StateTopic, StateTopicSetup};
 use crate::metrics::{BrokerMetrics, Health};
 use crate::net::{self, Address, kafka};
-use crate::source::{Connected, Decoder, FirstAttempt, Inbox, SourceContext, Start, Unavailable};
+use crate::source::{Connected, FirstAttempt, Inbox, SourceContext, Start, Unavailable};
 use crate::throttle::Throttle;
 
 /// How long a poll waits for records when all is synced.
@@ -86,10 +86,7 @@ impl KafkaReader {
             leases: context.leases.clone(),
             store: context.store.clone(),
             dead_letters: context.dead_letters.clone(),
-            local: LocalPast {
-                positions: positions.all().collect(),
-                decoder: Decoder::own_checkpoints(writer.own_checkpoints(checkpoints)),
-            },
+            local: LocalPast::new(&group, &positions, writer, checkpoints),
             stop: context.stop.clone(),
         });
         Self {

@@ -16,7 +16,7 @@ use crate::metrics::Warning;
 use crate::model::{PartitionId, clock_at};
 use crate::source::Incoming;
 use crate::source::kafka::member::{GroupMember, KafkaConsumer, PartitionOffset};
-use crate::source::kafka::state_topic::{Arrival, RecordId};
+use crate::source::kafka::state_topic::{RecordId, RecordOrder};
 
 impl KafkaReader {
     /// Waits up to `wait` for a record, and then takes those that are available, until the group is full.
@@ -87,9 +87,9 @@ impl KafkaReader {
         let payload = record.payload().unwrap_or_default();
         let id =
             RecordId { offset: record.offset(), time: record.timestamp().to_millis(), len: payload.len() };
-        match state.as_ref().map_or(Arrival::New, |state| state.arrival(*partition_id, id)) {
-            Arrival::New => {}
-            Arrival::Repeated => {
+        match state.as_ref().map_or(RecordOrder::New, |state| state.order_of(*partition_id, id)) {
+            RecordOrder::New => {}
+            RecordOrder::Repeated => {
                 info!(
                     topic,
                     partition, id.offset, "Kafka's client gave the last record again, so it is passed over"
@@ -98,7 +98,7 @@ impl KafkaReader {
                 *partition_id = PartitionId::default();
                 return Ok(true);
             }
-            Arrival::Rewound => warn!(
+            RecordOrder::Rewound => warn!(
                 topic,
                 partition,
                 id.offset,

@@ -74,7 +74,7 @@ impl StateTopic {
                 | (.., Offset::Offset(next)) => next,
                 _ => offset_in(&oldest, topic, partition),
             };
-            let is_local = self.local.positions.get(&(topic.into(), partition)) == Some(&next);
+            let is_local = self.local.position(topic, partition) == Some(next);
             if let Some(commit) = commit.filter(|commit| commit.next != next && !is_local) {
                 warn!(
                     topic,
@@ -122,11 +122,7 @@ impl StateTopic {
         let SavedRows { mut by_stage, mut decoder, letters } = SavedRows::read(&restore.records)?;
         by_stage.retain(|stage, _| self.leases.is_read_by(&self.source, stage));
         let mut rows = ChangeSet::new(&restore.records);
-        let local_state = match self.local.positions.get(&(topic.into(), partition)) {
-            None => LocalState::None,
-            Some(own) if commit.is_none_or(|commit| commit.next < *own) => LocalState::Adopt(*own as u64),
-            Some(_) => LocalState::Discard,
-        };
+        let local_state = self.local.state_of(topic, partition, commit);
         if let LocalState::Adopt(_) = local_state {
             rows.remove_others(DECODER, &BTreeSet::new());
             decoder.clone_from(&self.local.decoder);

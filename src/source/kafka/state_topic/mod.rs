@@ -5,18 +5,18 @@
 //! start. `partition` holds what the next commit must write, `arrival` finds records that come twice, and
 //! `read_ahead` keeps a hand-over short. Only the transaction runs outside the thread that polls.
 
-mod arrival;
 mod assign;
 mod cache;
+mod local_past;
 mod partition;
 mod read_ahead;
 mod records;
+mod repeats;
 mod restore;
 mod round;
 mod topic;
 mod transaction;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,14 +30,14 @@ use tracing::{info, warn};
 
 use super::Settings;
 use super::member::KafkaConsumer;
-use crate::journal::Checkpoints;
 use crate::lease::{Leases, Session};
 use crate::model::PartitionId;
 use crate::store::{DeadLetters, Store};
 use crate::throttle::Throttle;
-pub(super) use arrival::{Arrival, RecordId};
+pub(super) use local_past::LocalPast;
 use partition::OwnedPartition;
 use read_ahead::ReadAhead;
+pub(super) use repeats::{RecordId, RecordOrder};
 use round::Round;
 pub(super) use topic::NoInput;
 use topic::TopicFacts;
@@ -50,15 +50,6 @@ const MAX_WAIT_FOR_FAILING_SINK: Duration = Duration::from_secs(2);
 const HAND_OVER_POLL: Duration = Duration::from_millis(2);
 /// Commits that have failed for this long make the source count as down. A rebalance can fail one in passing.
 const FAILURE_TOLERANCE: Duration = Duration::from_secs(3);
-
-/// What this `data_dir` has from before the source had a `state_topic`.
-#[derive(Clone, Default)]
-pub(super) struct LocalPast {
-    /// The first unread offset of each topic and partition that it has read.
-    pub positions: BTreeMap<(String, i32), i64>,
-    /// The checkpoints of the source's decoder.
-    pub decoder: Checkpoints,
-}
 
 /// What each [`StateTopic`] of one source is made from.
 #[derive(Clone)]
@@ -148,8 +139,8 @@ impl StateTopic {
     }
 
     /// Returns how a record relates to the last one that its lease has taken.
-    pub fn arrival(&self, lease: PartitionId, record: RecordId) -> Arrival {
-        Arrival::of(
+    pub fn order_of(&self, lease: PartitionId, record: RecordId) -> RecordOrder {
+        RecordOrder::of(
             record,
             self.owned.iter().find(|owned| owned.lease.id == lease).and_then(|owned| owned.last_record),
         )

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_bytes::Bytes;
 use tracing::{info, warn};
 
-use super::arrival::RecordId;
 use super::cache::Cache;
 use super::records::{ChangeSet, Changes, DECODER, LETTERS, Records, each_row};
+use super::repeats::RecordId;
 use super::transaction::PartitionCommit;
 use crate::journal::Checkpoints;
 use crate::lease::{Lease, StageSnapshot};

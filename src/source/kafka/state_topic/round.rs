@@ -270,6 +270,10 @@ impl StateTopic {
             };
             owned.cache_backlog = cache_backlog;
             if outcome.is_ok() {
+                if !owned.has_committed {
+                    let writer = &mut client.context().inbox.lock().writer;
+                    self.local.mark_replaced(&owned.topic, owned.partition, writer);
+                }
                 owned.committed = commit.next;
                 owned.has_committed = true;
                 owned.at_barrier = None;

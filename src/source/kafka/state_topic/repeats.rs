@@ -16,7 +16,7 @@ pub struct RecordId {
 
 /// How a record relates to the last one that was taken from its partition.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Arrival {
+pub enum RecordOrder {
     New,
     /// The record is the same as the last one.
     Repeated,
@@ -24,7 +24,7 @@ pub enum Arrival {
     Rewound,
 }
 
-impl Arrival {
+impl RecordOrder {
     pub fn of(record: RecordId, last: Option<RecordId>) -> Self {
         match last {
             Some(last) if record == last => Self::Repeated,
@@ -41,13 +41,13 @@ mod tests {
     #[test]
     fn only_the_very_record_that_was_taken_last_counts_as_repeated() {
         let last = RecordId { offset: 7, time: Some(1000), len: 20 };
-        let after_last = |record| Arrival::of(record, Some(last));
-        assert_eq!(Arrival::of(last, None), Arrival::New);
-        assert_eq!(after_last(last), Arrival::Repeated);
-        assert_eq!(after_last(RecordId { offset: 8, ..last }), Arrival::New);
+        let after_last = |record| RecordOrder::of(record, Some(last));
+        assert_eq!(RecordOrder::of(last, None), RecordOrder::New);
+        assert_eq!(after_last(last), RecordOrder::Repeated);
+        assert_eq!(after_last(RecordId { offset: 8, ..last }), RecordOrder::New);
         // Producers can stamp the records of a new log with old times.
-        assert_eq!(after_last(RecordId { offset: 0, time: Some(5), len: 20 }), Arrival::Rewound);
-        assert_eq!(after_last(RecordId { time: Some(5), ..last }), Arrival::Rewound);
-        assert_eq!(after_last(RecordId { len: 21, ..last }), Arrival::Rewound);
+        assert_eq!(after_last(RecordId { offset: 0, time: Some(5), len: 20 }), RecordOrder::Rewound);
+        assert_eq!(after_last(RecordId { time: Some(5), ..last }), RecordOrder::Rewound);
+        assert_eq!(after_last(RecordId { len: 21, ..last }), RecordOrder::Rewound);
     }
 }
