@@ -188,7 +188,7 @@ impl Control {
                 std::thread::sleep(run.query_lock.delay().min(PROGRESS_INTERVAL));
                 continue;
             }
-            let (outputs, slice) = run.step(|_, outputs, slice| (outputs, slice))?;
+            let Some((outputs, slice)) = run.step(|_, outputs, slice| (outputs, slice))? else { continue };
             points += outputs.points();
             failed += outputs.failed_points();
             for (kind, precision, batches) in &outputs.frames {

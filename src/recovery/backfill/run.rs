@@ -202,11 +202,17 @@ impl BackfillRun {
         self.history.prepare()
     }
 
-    /// Queries the next slice, and passes what the trigger makes of it to `take`, which must not block.
+    /// Queries the next slice, and passes what the trigger makes of it to `take`, which must be quick. Returns `None`
+    /// for a slice of a series that `latest` names, which has no outputs.
     ///
     /// For a trigger that passes points on unchanged, the source's log waits until `take` has returned.
-    pub fn step<T>(&mut self, take: impl FnOnce(&Self, Outputs, Slice) -> T) -> Result<T, HistoryError> {
-        self.read_followed()?;
+    pub fn step<T>(
+        &mut self,
+        take: impl FnOnce(&Self, Outputs, Slice) -> T,
+    ) -> Result<Option<T>, HistoryError> {
+        if self.read_followed()? {
+            return Ok(None);
+        }
         self.history.prepare()?;
         let query_lock = self.query_lock.clone();
         let mut queried = Batches::default();
@@ -216,24 +222,25 @@ impl BackfillRun {
         let outputs = self.run_trigger(&queried, &slice)?;
         let taken = take(self, outputs, slice);
         drop(turn);
-        Ok(taken)
+        Ok(Some(taken))
     }
 
-    /// Has the logic keep the series that `latest` names by their paths. After an error, the next call goes on.
-    fn read_followed(&mut self) -> Result<(), HistoryError> {
-        let Some(logic) = &mut self.logic else { return Ok(()) };
-        while let Some(history) = self.followed.last_mut() {
-            history.prepare()?;
-            let mut queried = Batches::default();
-            let (slice, _) = self.query_lock.query(false, &self.stop, || history.read(&mut queried))?;
-            self.query_lock.charge(queried.points() as u64, self.source.max_query_rate());
-            logic.keep_followed(Arrival::new(self.clock, slice.precision), queried.as_bytes());
-            logic.check().map_err(HistoryError::lasting)?;
-            if slice.cursor.is_none() {
-                self.followed.pop();
-            }
+    /// Has the logic keep the next slice of the series that `latest` names by their paths. Returns whether there was
+    /// one.
+    fn read_followed(&mut self) -> Result<bool, HistoryError> {
+        let (Some(logic), Some(history)) = (&mut self.logic, self.followed.last_mut()) else {
+            return Ok(false);
+        };
+        history.prepare()?;
+        let mut queried = Batches::default();
+        let (slice, _) = self.query_lock.query(false, &self.stop, || history.read(&mut queried))?;
+        self.query_lock.charge(queried.points() as u64, self.source.max_query_rate());
+        logic.keep_followed(Arrival::new(self.clock, slice.precision), queried.as_bytes());
+        logic.check().map_err(HistoryError::lasting)?;
+        if slice.cursor.is_none() {
+            self.followed.pop();
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Selects a slice's columns, and forwards them or puts them through the logic.

@@ -180,13 +180,19 @@ impl Scheduler {
                 None => Some(Vec::new()),
                 Some(_) => is_stored.then(|| record.to_json()),
             };
-            let synced = self.journal(key, &outputs, checkpoint, cancel);
-            (slice, is_stored, outputs.failed, synced)
+            // The checkpoint moves past the failed points, so their dead letters must be stored first.
+            self.store_failed(key, &outputs)?;
+            Ok((slice, is_stored, self.journal(key, &outputs, checkpoint, cancel)))
         });
         // A query that has failed can be made again. After any other error the run is dropped, and a new one goes
         // on from the stored record.
-        let (slice, is_stored, failed, synced) = match stepped {
-            Ok(stepped) => stepped,
+        let (slice, is_stored, synced) = match stepped {
+            Ok(Some(stepped)) => stepped?,
+            Ok(None) => {
+                open.advanced_at = Instant::now();
+                self.runs.insert(key.clone(), open);
+                return Ok(true);
+            }
             Err(error) => {
                 if error.may_pass {
                     self.runs.insert(key.clone(), open);
@@ -194,13 +200,6 @@ impl Scheduler {
                 return Err(error);
             }
         };
-        let letters = failed.into_iter().map(|(reason, precision, points)| {
-            failed_points_letter(&key.trigger, None, reason, precision, &points)
-        });
-        let letters = Vec::from_iter(letters);
-        if !letters.is_empty() {
-            self.backfills.storage.dead_letters.add_now(&letters).map_err(HistoryError::passing)?;
-        }
         let Some(synced) = synced else { return Ok(false) };
         let awaited = if slice.cursor.is_some() { open.syncing.replace(synced) } else { Some(synced) };
         if let Some(awaited) = awaited {
@@ -224,6 +223,17 @@ impl Scheduler {
             self.runs.insert(key.clone(), open);
         }
         Ok(true)
+    }
+
+    /// Stores the points that the logic has failed on as dead letters.
+    fn store_failed(&self, key: &JobKey, outputs: &Outputs) -> Result<(), HistoryError> {
+        let letters = Vec::from_iter(outputs.failed.iter().map(|(reason, precision, points)| {
+            failed_points_letter(&key.trigger, None, reason.clone(), *precision, points)
+        }));
+        if !letters.is_empty() {
+            self.backfills.storage.dead_letters.add_now(&letters).map_err(HistoryError::passing)?;
+        }
+        Ok(())
     }
 
     /// Takes out a job's run, or makes one. Returns `None` if too many are open.
