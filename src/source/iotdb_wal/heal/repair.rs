@@ -138,7 +138,12 @@ impl Repair<'_> {
 
     /// Has the tailer note where its logs end, since the queries will show all that comes before.
     fn await_log_ends(&self) -> Result<(), HistoryError> {
-        self.ledger.state().wants_log_ends = true;
+        {
+            let mut state = self.ledger.state();
+            // The spans of an earlier heal must not be taken to reach up to the new ends.
+            state.healed_spans = None;
+            state.wants_log_ends = true;
+        }
         self.ledger.wake_tailer.notify();
         loop {
             let state = self.ledger.state();
