@@ -33,7 +33,7 @@ pub use time_format::TimeFormat;
 
 use super::payload::MAX_COLUMNS;
 use crate::metrics::{PendingWarnings, Warning};
-use crate::model::{Precision, Value};
+use crate::model::{Precision, Value, path};
 use crate::sql::Fields;
 use conform::Conformer;
 
@@ -114,6 +114,14 @@ impl Stream {
         prepared: &Prepared,
         mut take: impl FnMut(Row<'_>, &mut PendingWarnings) -> Result<(), String>,
     ) -> Result<PendingWarnings, String> {
+        // Each row may be named after the topic, so its length counts once for each.
+        if message.topic.len() > path::MAX_LEN {
+            return Err(format!(
+                "the topic has {} bytes, and may have {}",
+                message.topic.len(),
+                path::MAX_LEN
+            ));
+        }
         let mut budget = Budget::new();
         let mut warnings = PendingWarnings::default();
         let mut rows = 0;
