@@ -18,7 +18,7 @@ const FORWARD_TRIGGER: &str = "org.apache.iotdb.db.engine.trigger.builtin.Forwar
 /// The attributes that configure the trigger itself when it has a script. So do [`SINK_KEYS`], if there is a
 /// `protocol`. A trailing dot marks a table. The list is not derived from the trigger's keys, since any other
 /// name is passed to the script, which may rely on it.
-const KEYS_BESIDE_A_SCRIPT: [&str; 16] = [
+const KEYS_BESIDE_A_SCRIPT: [&str; 17] = [
     "on",
     "sinks",
     "sources",
@@ -26,6 +26,7 @@ const KEYS_BESIDE_A_SCRIPT: [&str; 16] = [
     "queue_number",
     "queue_size",
     "batch_size",
+    "max_batch_size",
     "batch_bytes",
     "linger",
     "stop_if_exception",
