@@ -274,6 +274,6 @@ pub(super) enum LogStart {
     Beginning,
     #[default]
     End,
-    /// The log from its end, and beside it all that the database holds.
+    /// The log, and beside it a backfill of all that the database holds.
     History,
 }

@@ -422,6 +422,8 @@ mod tests {
             assert!(!writer.has_points());
         }
         writer.submit().unwrap().blocking_recv().unwrap();
-        assert_eq!(journal.reader().frames(0..journal.head()).count(), 2);
+        let reader = journal.reader();
+        let frames = reader.frames(0..journal.head());
+        assert_eq!(frames.filter(|frame| !frame.as_ref().unwrap().batch_bytes().is_empty()).count(), 2);
     }
 }

@@ -55,26 +55,25 @@ pub fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a 
         .filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
 }
 
+/// The environment variables that the examples name.
+const VARIABLES: [(&str, &str); 9] = [
+    ("HOOK_TOKEN", "t"),
+    ("IOTDB_PASSWORD", "p"),
+    ("MIRROR_PASSWORD", "p"),
+    ("HALL_TOKEN", "0123456789abcdefghij"),
+    ("STATUS_TOKEN", "0123456789abcdefghij"),
+    ("KAFKA_PASSWORD", "p"),
+    ("CLIENT_SECRET", "p"),
+    ("WEBHOOK_SECRET", "whsec_c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0"),
+    ("HOSTNAME", "worker-0"),
+];
+
 /// Certificates that an example names lie beside it.
 #[track_caller]
 fn assert_valid(config: &str, certificates: &Certificates) {
     let path = certificates.path("example.toml");
     fs::write(&path, config).unwrap();
-    let output = afterwrite()
-        .args(["check", "--config", &path])
-        .envs([
-            ("HOOK_TOKEN", "t"),
-            ("IOTDB_PASSWORD", "p"),
-            ("MIRROR_PASSWORD", "p"),
-            ("HALL_TOKEN", "0123456789abcdefghij"),
-            ("STATUS_TOKEN", "0123456789abcdefghij"),
-            ("KAFKA_PASSWORD", "p"),
-            ("CLIENT_SECRET", "p"),
-            ("WEBHOOK_SECRET", "whsec_c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0"),
-            ("HOSTNAME", "worker-0"),
-        ])
-        .output()
-        .unwrap();
+    let output = afterwrite().args(["check", "--config", &path]).envs(VARIABLES).output().unwrap();
     assert!(output.status.success(), "{}in:\n{config}", String::from_utf8_lossy(&output.stderr));
     assert_eq!(against_schema(config), "", "{config}");
 }
@@ -170,8 +169,11 @@ fn every_configuration_script_and_case_in_the_docs_is_valid() {
     for example in examples {
         if example.starts_with("[[case]]") {
             fs::write(folder.path("example.test.toml"), example).unwrap();
-            let output =
-                afterwrite().args(["test", "--config", &folder.path("example.toml")]).output().unwrap();
+            let output = afterwrite()
+                .args(["test", "--config", &folder.path("example.toml")])
+                .envs(VARIABLES)
+                .output()
+                .unwrap();
             assert!(output.status.success(), "{output:?}");
         } else {
             assert_valid(&completed(example), &folder);
