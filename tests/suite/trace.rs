@@ -280,12 +280,13 @@ fn a_replay_of_a_path_sends_only_what_its_series_have_caused() {
 
 #[test]
 fn a_replay_of_a_path_leaves_out_a_delete_that_reaches_other_series() {
-    let sidecar =
-        Sidecar::forwarding("type = 'stdout'\nformat = 'changes'", "on = ['insert', 'delete']").started();
+    let receiver = Receiver::answering("503");
+    let sink = receiver.sink() + "format = 'changes'";
+    let sidecar = Sidecar::forwarding(&sink, "on = ['insert', 'delete']").started();
     let (from, mut wal) = (jiff::Timestamp::now().to_string(), sidecar.wal("root.sg-1"));
     wal.delete("root.sg.*.s", false);
     wal.delete("root.sg.a.s", false);
-    sidecar.stdout.wait_for(2);
+    sidecar.wait_for_metric("points_matched_total", 2);
     let rows = printed(&mut sidecar.command(&[
         "replay",
         "all",
