@@ -31,17 +31,21 @@ pub enum Warning {
     MissingLatest,
     NewerLatest,
     Replaced,
+    PartialWindow,
     LongGap,
     MissingGroup,
     SplitGroup,
     Merged,
     MergedAlerts,
     ExpectedSeries,
+    ExpectedParent,
     Evicted,
     Expired,
     // Warnings of a source.
     MissingKey,
     Misfit,
+    BareNotANumber,
+    UnsetClock,
     TimeUnit,
     TimeZone,
     AmbiguousTime,
@@ -65,6 +69,7 @@ pub enum Warning {
     PipedDelete,
     GapDeletes,
     GapNotFound,
+    LoginRefused,
     PartDropped,
     DeadLettersFull,
     // Warnings of a sink.
@@ -89,7 +94,7 @@ impl Warning {
             Self::Late => (
                 "late",
                 "a point is out of order, or repeats a timestamp, and is skipped",
-                "set or raise the window's `grace` or `correct_for`, or check the device's clock and a stream's KEY; `late` names sinks for such points",
+                "set or raise the window's `grace` or `correct_for`, or check the device's clock and, in a stream, that KEY tells devices apart; the trigger's `late` can send such points to a sink",
             ),
             Self::Future => (
                 "future",
@@ -134,7 +139,12 @@ impl Warning {
             Self::Replaced => (
                 "replaced",
                 "a point has the time of an earlier one and another value, and replaces it in its window",
-                "set the window's `duplicates` to keep if both count, or to replace if this is meant",
+                "give the window `duplicates = \"keep\"` if both count, or `duplicates = \"replace\"` if this is meant",
+            ),
+            Self::PartialWindow => (
+                "partial_window",
+                "a late point corrects a window that began before the trigger's first point of the series, so the new result lacks any points from before then, and replaces a backfilled one",
+                "backfill that time again, unless the series is newer than the trigger",
             ),
             Self::LongGap => (
                 "long_gap",
@@ -166,6 +176,11 @@ impl Warning {
                 "`expected` names a series as a device, which is taken for silent though the series reports",
                 "set `alert.per = \"series\"`, or name the series' device",
             ),
+            Self::ExpectedParent => (
+                "expected_parent",
+                "`expected` names a device that has no series of its own, which is taken for silent though a device below it reports",
+                "name the device below it, such as the one that a nested object of its messages gives",
+            ),
             Self::Evicted => (
                 "evicted",
                 "the state is at state.max_size, so a series is forgotten with its windows and alerts",
@@ -185,6 +200,16 @@ impl Warning {
                 "misfit",
                 "a value is left out, as it does not fit its field",
                 "change the field's type; `STRICT_VALIDATION` would dead-letter the message",
+            ),
+            Self::BareNotANumber => (
+                "nan",
+                "a message has a bare NaN or Infinity, which JSON does not have, so that value is left out",
+                "check the sensor that has no reading",
+            ),
+            Self::UnsetClock => (
+                "unset_clock",
+                "a row's date is in 1970, as if the device's clock were not set, and is taken as it is",
+                "give the device a time server, or remove the stream's `TIMESTAMP` to use the time of arrival",
             ),
             Self::TimeUnit => (
                 "time_unit",
@@ -285,6 +310,11 @@ impl Warning {
                 "gap_not_found",
                 "IoTDB has no points for a device that a gap's data files list, so those are not forwarded",
                 "unless they were deleted or have expired, check `address`, and run `afterwrite backfill` for the gap's times",
+            ),
+            Self::LoginRefused => (
+                "login_refused",
+                "the source's login does not work, so gaps cannot be healed and backfills fail",
+                "correct the source's `username` and `password` or the user's grants, and try them with `afterwrite check --connect`",
             ),
             Self::AheadOfClock => (
                 "ahead_of_clock",

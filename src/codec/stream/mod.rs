@@ -149,9 +149,7 @@ impl Stream {
         let read = self.read(message, prepared, &mut conform);
         let problem = match (refusal, read) {
             (None, Ok(left_out)) => {
-                warnings.add(Warning::Misfit, left_out, || {
-                    "a bare NaN or Infinity, which JSON does not have".into()
-                });
+                warnings.add(Warning::BareNotANumber, left_out, || "a bare NaN or Infinity".into());
                 return Ok(warnings);
             }
             (None, Err(problem)) => problem,

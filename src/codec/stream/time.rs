@@ -137,6 +137,9 @@ impl TimeReader {
     /// Places a local time in the zone. Around a change of daylight saving it can have two readings, and the one
     /// nearer to the arrival is taken.
     fn in_zone(&self, time: DateTime, arrival: Micros, warnings: &mut PendingWarnings) -> Option<i128> {
+        if time.year() == 1970 {
+            warnings.add(Warning::UnsetClock, 1, || time.to_string());
+        }
         let offsets = self.zone.as_ref().map(|zone| zone.to_ambiguous_timestamp(time).offset());
         let (before, after) = match offsets {
             None => return Some(Offset::UTC.to_timestamp(time).ok()?.as_nanosecond()),

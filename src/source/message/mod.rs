@@ -31,7 +31,9 @@ pub fn forget_births(context: &mut SourceContext) {
 
 /// Counts and reports what was wrong with a message that was taken.
 pub fn report_warnings(warnings: &PendingWarnings, topic: &str, metrics: &BrokerMetrics) {
-    if let Some((count, reason)) = warnings.get(Warning::Misfit) {
+    for (count, reason) in
+        [Warning::Misfit, Warning::BareNotANumber].iter().filter_map(|kind| warnings.get(*kind))
+    {
         metrics.misfits.inc_by(count);
         metrics.source.last_error.set(reason);
     }

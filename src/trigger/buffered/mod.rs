@@ -435,6 +435,12 @@ impl BufferedWindows {
         nanos < self.progress.watermark
     }
 
+    /// Whether a time lies in a window that began before the first point came, and so may lack earlier points.
+    pub fn is_in_a_partial_window(&self, nanos: i128, settings: &Buffering) -> bool {
+        let windows = self.windows(settings);
+        windows.start(windows.first_ending_after(nanos)) < self.progress.first_point
+    }
+
     /// Whether some point has not been covered by a result.
     pub fn has_news(&self) -> bool {
         self.progress.unsent.is_some()

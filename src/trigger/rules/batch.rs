@@ -1,5 +1,7 @@
 //! Runs the points of one batch through the rules, row by row.
 
+use std::collections::BTreeSet;
+
 use super::Rules;
 use super::input::InputSeries;
 use super::latest::{Following, Reach};
@@ -69,12 +71,7 @@ fn restart_silence_timer(
     let Some(row) = input.last_kept else { return };
     let InputSeries { device, measurement, .. } = input.input_series;
     if *per == Per::Device && !expected.is_empty() {
-        // Warn if `expected` lists this series as though it were a device.
-        write_key(key, &[SILENCE_PREFIX, device, ".", measurement, "."]);
-        if expected.contains(key.as_str()) {
-            let series = || format!("{device}.{measurement}");
-            evaluation.emitter.metrics.warnings.report(Warning::ExpectedSeries, 1, series);
-        }
+        check_expected(evaluation, table, key, expected, (device, measurement));
     }
     let last = batch.times().nth(row).zip(input.column.get(row));
     let measurement = if *per == Per::Device { "" } else { measurement };
@@ -93,6 +90,31 @@ fn restart_silence_timer(
         });
     }
     table.settle(place);
+}
+
+/// Warns if `expected` was meant to watch this series, but names the series itself or a device above it.
+fn check_expected(
+    evaluation: &Evaluation<'_>,
+    table: &mut StateTable<SeriesState>,
+    key: &mut String,
+    expected: &BTreeSet<String>,
+    (device, measurement): (&str, &str),
+) {
+    let warnings = &evaluation.emitter.metrics.warnings;
+    if expected.contains(write_key(key, &[SILENCE_PREFIX, device, ".", measurement, "."])) {
+        warnings.report(Warning::ExpectedSeries, 1, || format!("{device}.{measurement}"));
+    }
+    for parent in device.match_indices('.').filter_map(|(end, _)| device.get(..end)) {
+        let key = write_key(key, &[SILENCE_PREFIX, parent, "."]);
+        // A parent that has series of its own is rightly watched.
+        if expected.contains(key)
+            && let Some((_, series)) = table.find(key).and_then(|place| table.get(place))
+            && series.firing().is_some()
+            && series.alert.as_ref().is_some_and(|alert| alert.last().is_none())
+        {
+            warnings.report(Warning::ExpectedParent, 1, || device.into());
+        }
+    }
 }
 
 impl Rules {

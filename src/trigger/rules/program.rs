@@ -387,9 +387,9 @@ fn expected_key(name: &str, per: Per, trigger_path: &PathSet) -> Result<String, 
         format!("{SILENCE_PREFIX}{name}")
     };
     let advice = if per == Per::Device {
-        "device that the path covers; for a series, set per = \"series\""
+        "device that the path covers; correct one of them or, for a series, set per = \"series\""
     } else {
-        "series that the path covers"
+        "series that the path covers; correct one of them"
     };
     if covers(trigger_path, &key) { Ok(key) } else { Err(format!("{name} is not a {advice}")) }
 }

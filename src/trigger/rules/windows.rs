@@ -104,11 +104,13 @@ impl Evaluation<'_> {
         let admission = windows.add(member, (nanos, clock), arguments, settings, &mut |closed| {
             self.closed_buffered(input_series, closed, settings, reborrow(&mut row.alert));
         });
-        if is_correction
-            && matches!(admission, Admission::Taken(Insertion::Added | Insertion::Replaced))
-            && scope.latest.iter().flatten().any(|latest| latest.nanos > nanos)
-        {
-            self.warn(Warning::NewerLatest, scope);
+        if is_correction && matches!(admission, Admission::Taken(Insertion::Added | Insertion::Replaced)) {
+            if scope.latest.iter().flatten().any(|latest| latest.nanos > nanos) {
+                self.warn(Warning::NewerLatest, scope);
+            }
+            if windows.is_in_a_partial_window(nanos, settings) {
+                self.warn(Warning::PartialWindow, scope);
+            }
         }
         match admission {
             Admission::Taken(Insertion::Added) => {}

@@ -179,6 +179,27 @@ fn a_series_that_is_expected_as_a_device_is_reported() {
 }
 
 #[test]
+fn an_expected_device_whose_points_all_come_below_it_is_reported_once_it_fires() {
+    let nested = "root.sg.d.energy.power";
+    for (has_own_series, count) in [(false, 1), (true, 0)] {
+        let mut rig = paging("alert = { silent_for = '1m', expected = ['root.sg.d'] }");
+        rig.write(nested, &[(1, 1.0)]);
+        if has_own_series {
+            rig.write(SERIES, &[(1, 1.0)]);
+        }
+        assert_eq!(rig.wait("2m").write(nested, &[(2, 1.0)]).warned(Warning::ExpectedParent).0, count);
+    }
+}
+
+#[test]
+fn a_correction_of_a_window_that_began_before_the_first_point_is_reported() {
+    let mut rig =
+        Rig::new("window = { time = '10ms', align = true, correct_for = '1s' }\nselect = 'sum(value)'");
+    assert_eq!(rig.write_times([15, 25, 35, 22]).warned(Warning::PartialWindow).0, 0);
+    assert_eq!(rig.write_times([17, 3]).warned(Warning::PartialWindow).0, 2);
+}
+
+#[test]
 fn alerts_that_merge_under_a_path_without_wildcards_are_reported() {
     let fire = |keys: &str| {
         let mut rig = Rig::new(&format!("path = 'root.sg.line'\n{keys}"));

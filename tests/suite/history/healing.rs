@@ -120,7 +120,7 @@ fn a_gap_stays_open_until_there_is_a_login_that_may_read_and_a_server_that_answe
     let reader = source_of_new_user(node, "reader");
     sidecar.reload(&config(&reader));
     wait_for_gap(&sidecar, says("GRANT READ_DATA, READ_SCHEMA ON root.`ks`.** TO USER `reader`"));
-    assert!(said(&sidecar.output(&["check", "--connect"])).contains("the login may not read"));
+    assert!(said(&sidecar.output(&["check", "--connect"])).contains("the login may read nothing"));
     write(node, "root.ks.d", 10..11);
     receiver.accepted.wait_for(2);
 

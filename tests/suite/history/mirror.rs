@@ -216,13 +216,25 @@ fn a_wrong_port_login_or_tls_setting_is_named_and_a_loop_is_refused() {
         (sink_at(secure) + "tls = true", "certificate verify failed"),
         (sink_at(secure), "`tls` agrees with enable_thrift_ssl"),
         (sink_at(web.port) + "timeout = '1s'", "check that this is IoTDB's dn_rpc_port"),
-        (sink_at(node.rpc_port).replace("password = 'root'", "password = 'wrong'"), "code 801"),
+        (
+            sink_at(node.rpc_port).replace("password = 'root'", "password = 'wrong'"),
+            "(check `username` and `password`)",
+        ),
         (sink_at(node.rpc_port).replace("address", "adress"), "not `adress`"),
         (DataNode::native_sink_at(node.rpc_port), "feeds"),
     ] {
         let said = check(&sink);
         assert!(said.contains(expected), "{sink}: {said}");
     }
+}
+
+#[test]
+fn a_wrong_password_of_the_source_is_reported_before_a_gap_needs_it() {
+    let iotdb = Iotdb::start(1, "");
+    let source = iotdb.nodes[0].source() + "username = 'root'\npassword = 'wrong'\n";
+    let mut sidecar = Sidecar::new(&Sidecar::route(&source, "type = 'stdout'", "")).started();
+    sidecar.wait_for_log("the source's login does not work");
+    assert!(sidecar.fails(&["status"]).contains("code 801"));
 }
 
 #[test]

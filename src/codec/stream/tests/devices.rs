@@ -226,7 +226,11 @@ fn a_local_time_follows_its_zone_through_daylight_saving() {
         let point = format!("v@{}=1", at(expected).as_millisecond());
         assert_gives(&mut rig, "t", &json!({ "t": sent, "v": 1 }).to_string(), &[&point]);
         assert_eq!(rig.count(Warning::AmbiguousTime), u64::from(is_guessed), "{sent} at {arrival}");
+        assert_eq!(rig.count(Warning::UnsetClock), 0);
     }
+    let mut rig = Rig::created("", "TIMESTAMP = 't', TIMEZONE = 'Europe/Berlin'");
+    assert_gives(&mut rig, "t", r#"{"t": "1970-01-01T00:05:11", "v": 1}"#, &["v@-3289000=1"]);
+    assert_eq!(rig.count(Warning::UnsetClock), 1);
     let mut rig = Rig::created(
         "",
         r#"TIMESTAMP = 't', TIMEZONE = 'Asia/Tokyo', TIMESTAMP_FORMAT = "yyyy-MM-dd'T'HH:mm'Z'""#,
@@ -253,7 +257,7 @@ fn a_bare_value_is_a_number_a_truth_or_a_text() {
         let mut rig = Rig::created("", "FORMAT = 'value', KEY = 'topic(2)', MEASUREMENT = 'topic(-1)'");
         let expected = Vec::from_iter(expected.map(|value| format!("root.s.hall.volts@7={value}")));
         assert_eq!(rig.take("grid/hall/volts", sent).unwrap(), expected, "{sent}");
-        assert_eq!(rig.count(Warning::Misfit), u64::from(sent == "nan"));
+        assert_eq!(rig.count(Warning::BareNotANumber), u64::from(sent == "nan"));
     }
     assert_gives(&mut Rig::created("", "FORMAT = 'value'"), "t", "5", &["value@7=5"]);
     assert_gives(&mut Rig::created("state string", "FORMAT = 'value'"), "t", "on", &["state@7=on"]);

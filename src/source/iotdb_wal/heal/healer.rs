@@ -20,7 +20,7 @@ use crate::metrics::Warning;
 use crate::model::Precision;
 use crate::net::iotdb::{Model, sql_name, sql_path};
 use crate::source::gaps::GapState;
-use crate::source::iotdb_wal::history::{Access, Client, Cursor};
+use crate::source::iotdb_wal::history::{Access, Client, Cursor, check_login};
 use crate::source::iotdb_wal::is_internal;
 use crate::source::iotdb_wal::metrics::WalMetrics;
 use crate::source::log::BlockingWriter;
@@ -84,6 +84,8 @@ pub struct Healer {
     failures: Throttle,
     /// Whether the source's last error was set by the healer.
     has_reported: bool,
+    /// Whether IoTDB has said if the login works.
+    is_login_checked: bool,
     stop: CancellationToken,
 }
 
@@ -116,6 +118,7 @@ impl Healer {
             metrics,
             failures: Throttle::default(),
             has_reported: false,
+            is_login_checked: false,
             stop,
         })
     }
@@ -162,9 +165,23 @@ impl Healer {
         }
     }
 
+    /// Tells the operator of a login that does not work, before a gap needs it. A refused login is not tried again,
+    /// since IoTDB may lock its user.
+    fn check_login(&mut self, access: Access) {
+        match check_login(&mut Client::new(access, self.stop.clone())) {
+            Err(error) if error.may_pass || self.stop.is_cancelled() => return,
+            Err(error) => self.metrics.source.warnings.report(Warning::LoginRefused, 1, || error.message),
+            Ok(()) => {}
+        }
+        self.is_login_checked = true;
+    }
+
     /// Makes one attempt at the open gaps, and returns how long to wait before the next.
     fn heal_or_wait(&mut self, access: Access, delay: &mut Duration) -> Duration {
         let gaps = self.ledger.open();
+        if gaps.is_empty() && !self.is_login_checked {
+            self.check_login(access.clone());
+        }
         let outcome = if gaps.is_empty() { Ok(()) } else { self.heal(&gaps, access) };
         self.ledger.state().is_stalled = outcome.is_err();
         let Err(error) = outcome else {

@@ -25,7 +25,10 @@ pub fn check_login(client: &mut Client) -> Result<(), HistoryError> {
     {
         return Ok(());
     }
-    of_tree.require_path("root")
+    Err(HistoryError::lasting(format!(
+        "the login may read nothing; in IoTDB, run GRANT READ_DATA, READ_SCHEMA ON root.** TO USER {}, or grant the same on each database that the triggers read",
+        sql_node(&of_tree.username)
+    )))
 }
 
 impl Grants {
