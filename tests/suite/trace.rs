@@ -301,6 +301,16 @@ fn a_replay_of_a_path_leaves_out_a_delete_that_reaches_other_series() {
 }
 
 #[test]
+fn a_path_that_differs_only_in_letter_case_is_pointed_out() {
+    let other = "[triggers.other]\npath = 'root.Plant.*.s'\nsinks = ['out']";
+    let sidecar = Sidecar::forwarding("type = 'stdout'", other).started();
+    sidecar.wal("root.sg-1").write("root.plant.d", 0..1);
+    sidecar.stdout.wait_for(1);
+    let hints = past(&sidecar, "root.plant").into_iter().filter(|line| line.contains("only in letter case"));
+    assert_eq!(Vec::from_iter(hints.map(|line| line.contains("other"))), [true]);
+}
+
+#[test]
 fn a_timer_that_fails_needs_attention() {
     let sidecar = Sidecar::new(&Sidecar::route(Sidecar::WAL_SOURCE, "type = 'stdout'", "script = 's.js'"));
     sidecar.add_script("s.js", "function fire(p) { setTimer('t', '1ms') }\nfunction onTimer() { throw 1 }");

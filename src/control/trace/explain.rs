@@ -1,5 +1,6 @@
 //! Turns a trace's steps into lines for one caller, and adds which triggers match each point that is read.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -28,6 +29,9 @@ pub(super) struct Explainer {
     /// Has the candidates' patterns without their exclusions, and gives indexes into `candidate_of`.
     trie: PatternTrie,
     candidate_of: Vec<usize>,
+    /// Has the patterns of the triggers that the caller may see, in lower case, and gives indexes into `trigger_of`.
+    lower_case_trie: PatternTrie,
+    trigger_of: Vec<String>,
 }
 
 /// A trigger whose included paths overlap the traced path.
@@ -50,7 +54,19 @@ impl Explainer {
             trie: PatternTrie::new([&trigger.selector.path]),
             trigger: trigger.clone(),
         };
+        let visible = config
+            .triggers
+            .iter()
+            .filter(|(_, trigger)| caller.may(&PRIVILEGES_TO_SEE, &trigger.selector.path));
+        let in_lower_case = visible.flat_map(|(name, trigger)| {
+            let patterns = trigger.selector.path.included.iter();
+            patterns
+                .filter_map(|pattern| Some((name.clone(), pattern.to_string().to_lowercase().parse().ok()?)))
+        });
+        let (trigger_of, in_lower_case): (Vec<_>, Vec<Pattern>) = in_lower_case.unzip();
         Self {
+            lower_case_trie: PatternTrie::new(&in_lower_case),
+            trigger_of,
             trie: PatternTrie::new(patterns),
             candidates: triggers.into_iter().map(candidate).collect(),
             candidate_of,
@@ -177,6 +193,16 @@ impl Explainer {
             lines.push(&line(&step, StepKind::Unmatched, "", "no trigger's path matches the point".into()));
         }
         let found = Vec::from_iter(found.into_iter().filter_map(|index| self.candidates.get(*index)));
+        let near = self
+            .lower_case_trie
+            .matches_series(&subject.device.to_lowercase(), &subject.measurement.to_lowercase());
+        for name in BTreeSet::from_iter(near.into_iter().filter_map(|pattern| self.trigger_of.get(pattern))) {
+            if !found.iter().any(|candidate| candidate.trigger.logic.name == *name) {
+                let text =
+                    "the trigger's path differs from the point's only in letter case, which counts".into();
+                lines.push(&line(&step, StepKind::Unmatched, name, text));
+            }
+        }
         let has_before_triggers =
             found.iter().any(|Candidate { trigger, .. }| trigger.is_before && trigger.selector.sees(source));
         for Candidate { trigger, trie } in found {
