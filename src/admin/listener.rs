@@ -102,7 +102,7 @@ impl Server {
         let address = addresses.bound;
         let listener = TcpListener::bind(address)
             .await
-            .with_context(|| format!("cannot listen on {address}, which is admin.listen"))?;
+            .with_context(|| format!("cannot listen on {address}, which is admin.listen (another afterwrite on this machine needs another port)"))?;
         let address = listener.local_addr()?;
         info!(%address, version = env!("CARGO_PKG_VERSION"), "serving /metrics, /healthz, /readyz and /api/v1");
         let task = tokio::spawn(accept(listener, self.routes.clone(), self.tls.subscribe()));

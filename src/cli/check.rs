@@ -6,6 +6,7 @@ use anyhow::ensure;
 use futures_util::future::join_all;
 
 use super::{BadUsage, ConfigFile, sample};
+use crate::config::is_reserved;
 use crate::setting::suggest;
 use crate::topology::build_sinks;
 
@@ -57,7 +58,7 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
     let counts = format!(
         "sources: {}, triggers: {}, sinks: {}",
         config.sources.len(),
-        config.triggers.len(),
+        config.triggers.keys().filter(|name| !is_reserved(name)).count(),
         sinks.len()
     );
     let file = arguments.file.config.display();
@@ -91,6 +92,6 @@ pub async fn check(arguments: Arguments) -> anyhow::Result<()> {
     if let Some((name, sink)) = chosen {
         sample::send(&config, name, sink).await?;
     }
-    ensure!(unreachable.is_empty(), "cannot reach {}", unreachable.join(", "));
+    ensure!(unreachable.is_empty(), "the check has failed for the {}", unreachable.join(", "));
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf, absolute};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use super::{BadUsage, DEFAULT_CONFIG};
 use crate::config::Config;
@@ -43,6 +43,12 @@ pub struct Arguments {
 pub fn init(arguments: Arguments) -> anyhow::Result<()> {
     let text = arguments.configuration()?;
     let output = &arguments.output;
+    let is_printed = output.as_os_str() == "-";
+    ensure!(
+        is_printed || !output.exists(),
+        "{} exists already; edit it, or name another file with --output",
+        output.display()
+    );
     // The passwords are needed only once the file is run.
     let passwords =
         BTreeMap::from(["IOTDB_PASSWORD", "MIRROR_PASSWORD"].map(|name| (name.into(), "unset".into())));
@@ -59,7 +65,7 @@ pub fn init(arguments: Arguments) -> anyhow::Result<()> {
     for note in arguments.notes(&config) {
         writeln!(io::stderr(), "{note}")?;
     }
-    if output.as_os_str() == "-" {
+    if is_printed {
         return Ok(io::stdout().write_all(text.as_bytes())?);
     }
     // An endpoint's query can hold a secret.
@@ -70,7 +76,10 @@ pub fn init(arguments: Arguments) -> anyhow::Result<()> {
         .with_context(|| format!("cannot write {name}"))?;
     let option =
         if output.as_os_str() == DEFAULT_CONFIG { String::new() } else { format!(" --config {name}") };
-    Ok(writeln!(io::stdout(), "{name} is written. Start with: afterwrite run{option}")?)
+    Ok(writeln!(
+        io::stdout(),
+        "{name} is written. Try it with `afterwrite check --connect{option}`. Start with: afterwrite run{option}"
+    )?)
 }
 
 impl Arguments {
@@ -132,8 +141,10 @@ sinks = [\"out\"]
             let mut note = format!("Set {variable} to the password of {user}.");
             if user != "root" {
                 note += &format!(
-                    " That user needs these grants, the second in the table model:
-  GRANT {of_tree} ON {top}.** TO USER {};\n  GRANT {of_tables} ON ANY TO USER {};",
+                    " That user needs this grant:
+  GRANT {of_tree} ON {top}.** TO USER {};
+Only if you use tables, also run this after SET SQL_DIALECT=table:
+  GRANT {of_tables} ON ANY TO USER {};",
                     sql_node(&path::quote(user)),
                     sql_name(user)
                 );

@@ -10,8 +10,8 @@ use crate::setting::Invalid;
 use crate::source::SourceSettings;
 use crate::trigger::{Channel, Feedback};
 
-const ADVICE: &str = "give the output another path with `into` and `exclude` that, publish to another topic, \
-                      leave that source out of `sources`, or set the sink's `feeds` if it writes to another database";
+const ADVICE: &str = "if the sink writes to another database, give it `feeds = []`; otherwise give the output another \
+                      path with `into` and `exclude` that, publish to another topic, or leave that source out of `sources`";
 
 /// Refuses loops, and returns the known links between triggers. Scripts add their own links as they run.
 pub(super) fn check(config: &Config) -> Result<Feedback, Invalid> {

@@ -160,7 +160,7 @@ fn path_problem(path: &Pattern, sources: &[&SourceSettings]) -> Option<&'static 
         Some("lacks the node that the stream's KEY gives; put `*` before the field")
     } else if path.depth() == 2 && path.wildcards().eq([(2, false)]) && !fitting.iter().any(is_flat) {
         Some(
-            "matches no device below its second node, as a last `*` stands for a measurement; `**` takes all",
+            "matches no device below its second node, as a last `*` stands for a measurement; end it with `**` to take all that is below",
         )
     } else {
         None

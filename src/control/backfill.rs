@@ -117,10 +117,16 @@ impl Control {
                 let statuses = control.backfills.status(&trigger);
                 let progress = progress_of(&statuses);
                 let summary = format!("Points sent: {}. Failed on: {}.", progress.points, progress.failed);
+                let has_nothing = progress.points == 0 && progress.failed == 0;
                 lines.push(&Line::Backfill(progress));
                 if statuses.iter().all(|status| status.state.has_ended()) {
                     let is_cancelled = statuses.iter().any(|status| status.state == JobState::Cancelled);
                     anyhow::ensure!(is_cancelling || !is_cancelled, "the backfill was cancelled. {summary}");
+                    if !is_cancelled && has_nothing {
+                        lines.push(&Line::Warning(
+                            "the backfill has sent nothing; check the times, and the spelling and letter case of the trigger's path".into(),
+                        ));
+                    }
                     lines.push(&Line::Done(if is_cancelled {
                         format!("Cancelled. {summary}")
                     } else {

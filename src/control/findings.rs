@@ -113,7 +113,14 @@ pub(super) fn of_part(kind: &'static str, part: &Part, totals: &Totals, may_name
         "down" => {
             add(
                 "down",
-                of_state(Level::Bad, "Its points are kept, and sent once it takes them.").because(error),
+                of_state(
+                    Level::Bad,
+                    &format!(
+                        "Its points are kept, and sent once it takes them. The oldest has waited for {}.",
+                        rounded(lag)
+                    ),
+                )
+                .because(error),
             );
         }
         "stopped" => add(
@@ -161,7 +168,7 @@ pub(super) fn of_part(kind: &'static str, part: &Part, totals: &Totals, may_name
             Finding::new(
                 Level::Bad,
                 summary,
-                "SHOW GAPS gives the times and devices, and says what the healing waits for.",
+                "`afterwrite sql \"SHOW GAPS\"` gives the times and devices, and says what the healing waits for.",
             ),
         );
     }
@@ -170,10 +177,10 @@ pub(super) fn of_part(kind: &'static str, part: &Part, totals: &Totals, may_name
             .example
             .as_ref()
             .filter(|_| may_name)
-            .map(|example| format!(", as in {example}"))
+            .map(|example| format!(" An example: {}.", example.trim_end_matches('.')))
             .unwrap_or_default();
         let advice = format!(
-            "So far {}: {}{example}. To fix it, {}.",
+            "This has happened {}: {}.{example} To fix it, {}.",
             counted(warning.count, "time"),
             warning.message,
             warning.advice
@@ -190,7 +197,7 @@ pub(super) fn of_part(kind: &'static str, part: &Part, totals: &Totals, may_name
     }
     if kind == "trigger" && totals.alerts_firing > 0 {
         let summary = format!("{subject} has {} firing", counted(totals.alerts_firing, "alert"));
-        add("alerts", Finding::new(Level::Warn, summary, "SHOW ALERTS lists them."));
+        add("alerts", Finding::new(Level::Warn, summary, "`afterwrite sql \"SHOW ALERTS\"` lists them."));
     }
     findings
 }

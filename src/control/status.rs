@@ -151,8 +151,11 @@ impl Control {
                 "{} waiting",
                 counted(count, "dead letter") + if count == 1 { " is" } else { " are" }
             );
-            let finding =
-                Finding::new(Level::Warn, summary, "Read the reasons, and then resend or drop the letters.");
+            let finding = Finding::new(
+                Level::Warn,
+                summary,
+                "`afterwrite dead-letters` gives the reasons, and can resend or drop the letters.",
+            );
             found.push(Finding { key: "dead letters".into(), ..finding });
         }
         found

@@ -82,7 +82,7 @@ pub fn configured(
         warn!(
             trigger = name.trigger,
             sink = name.sink,
-            "part of this backlog left the journal while its trigger or sink was not configured, and is not delivered"
+            "part of this backlog is no longer in the journal, and is not delivered; that happens while its trigger or sink is not configured"
         );
         for position in &mut progress.queues {
             *position = Position::at_frame(journal.floor).max(*position);

@@ -204,7 +204,7 @@ impl JournalReader {
             return ReadResult::SkipTo(to);
         }
         let offset = from - segment.map_or(0, |segment| segment.base);
-        error!(file = %file.display(), offset, bytes = to - from, "part of the journal is damaged or missing, and is passed over; its undelivered points are lost, so check the disk");
+        error!(file = %file.display(), offset, bytes = to - from, "part of the journal is damaged or missing, and is passed over; its undelivered points are lost, so check the disk, or that the whole data_dir was restored");
         self.shared.metrics.damaged_bytes.inc_by(to - from);
         self.damage.insert(from, to);
         ReadResult::SkipTo(to)

@@ -55,5 +55,10 @@ pub fn backoff() -> ExponentialBackoff {
 
 /// Returns an error's innermost cause, which is the one that tells an operator what to do.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    anyhow::Chain::new(error).next_back().unwrap_or(error).to_string()
+    let cause = anyhow::Chain::new(error).next_back().unwrap_or(error).to_string();
+    // OpenSSL's own words for this common mistake name only a line of its source.
+    if cause.contains("wrong version number") {
+        return "the server does not speak TLS at this port; use its TLS port, or turn TLS off".into();
+    }
+    cause
 }

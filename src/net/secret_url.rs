@@ -31,7 +31,9 @@ impl TryFrom<String> for SecretUrl {
     fn try_from(text: String) -> Result<Self, String> {
         match Url::parse(text.trim()) {
             Ok(url) if url.has_host() => Ok(Self(url)),
-            Ok(_) => Err("expected a URL such as scheme://host:port".into()),
+            Ok(_) | Err(url::ParseError::RelativeUrlWithoutBase) => {
+                Err("expected a URL such as scheme://host:port, which begins with its scheme, such as http or mqtt".into())
+            }
             Err(cause) => Err(format!("expected a URL such as scheme://host:port ({cause})")),
         }
     }

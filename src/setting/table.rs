@@ -44,7 +44,19 @@ pub fn typed_part<P: DeserializeOwned, T>(
 ) -> Result<T, Invalid> {
     let keys = super::key_names::<P>();
     let (part, rest) = table.into_iter().partition(|(key, _)| keys.contains(&key.as_str()));
-    read(typed(part)?, rest).map_err(|invalid| also_suggesting(invalid, keys))
+    let part = typed(part).map_err(|invalid| blaming_a_typo(invalid, &rest))?;
+    read(part, rest).map_err(|invalid| also_suggesting(invalid, keys))
+}
+
+/// Turns the error for a missing key into one for the key among `others` that is a misspelling of it.
+fn blaming_a_typo(invalid: Invalid, others: &Table) -> Invalid {
+    let missing = invalid.problem.strip_suffix("` is missing").and_then(|start| start.strip_prefix('`'));
+    let Some(missing) = missing.filter(|_| invalid.key.is_empty()) else { return invalid };
+    let is_typo = |key: &&String| key.len() <= MAX_NAME_LEN && strsim::damerau_levenshtein(key, missing) == 1;
+    match others.keys().find(is_typo) {
+        Some(key) => Invalid::new(key, format!("unknown key; did you mean `{missing}`?")),
+        None => invalid,
+    }
 }
 
 /// Adds `keys`, which were taken out of the table earlier, to the suggestions in an "unknown key" error.

@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use tracing::{info, warn};
 
 pub use dead_letters::{DeadLetter, DeadLetters, Origin, StoredLetter};
 pub use progress::{Position, RouteName, RouteProgress, Span};
@@ -53,6 +54,14 @@ impl Store {
         let lock = lock(data_dir)?;
         let path = data_dir.join("state.redb");
         if !path.exists() {
+            if data_dir.join("journal").exists() {
+                warn!(
+                    data_dir = %data_dir.display(),
+                    "state.redb is missing beside the journal, so afterwrite starts without its state and its MQTT sessions; if this is a copy, restore the whole data_dir"
+                );
+            } else {
+                info!(data_dir = %data_dir.display(), "the data_dir is new, so afterwrite starts without a past");
+            }
             create(&path).with_context(|| format!("cannot create {}", path.display()))?;
         }
         let database = open_verified(&path).with_context(|| {
@@ -132,7 +141,10 @@ fn lock(data_dir: &Path) -> anyhow::Result<File> {
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
-            bail!("the data_dir {} is in use by another afterwrite; give each its own", data_dir.display())
+            bail!(
+                "the data_dir {} is in use by another afterwrite; wait until that has stopped, or give each its own",
+                data_dir.display()
+            )
         }
         Err(TryLockError::Error(cause)) => Err(cause).with_context(cannot_use),
     }

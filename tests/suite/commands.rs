@@ -122,7 +122,7 @@ fn check_connect_reaches_every_source_and_sink() {
     assert_ends(
         &sidecar.output(&["check", "--connect"]),
         1,
-        "cannot reach source db, source in, sink bus, sink out",
+        "the check has failed for the source db, source in, sink bus, sink out",
     );
     assert_ends(&sidecar.output(&["check"]), 0, "is valid");
 }

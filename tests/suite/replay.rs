@@ -81,14 +81,16 @@ fn a_dry_run_shows_what_an_edited_trigger_would_have_done_and_what_the_journal_l
     let row = |time, sum| json!({ "sink": "out", "device": "root.d", "measurement": "s", "timestamp": time, "value": sum });
     assert_eq!(rows, [row(0, 1), row(2, 5)]);
     assert!(
-        said.contains("series of root from db that no trigger needed were left out of the journal"),
+        said.contains("the source db has journalled only those series of root that a trigger needed"),
         "{said}"
     );
     assert_eq!(dry_run(&sidecar, &["--from", "1h"]).0, [row(0, 3)]);
     assert_eq!(sidecar.stdout.count(), 1);
 
     sidecar.reload(&edited);
-    assert!(sidecar.succeeds(&["replay", "all", "--from", "1h"]).contains("were left out of the journal"));
+    assert!(
+        sidecar.succeeds(&["replay", "all", "--from", "1h"]).contains("has journalled only those series")
+    );
     assert_eq!(sidecar.stdout.wait_for(3)[1..], [point("root.d", "s", 0, 1), point("root.d", "s", 2, 5)]);
 }
 

@@ -172,7 +172,7 @@ fn a_missing_privilege_or_a_stopped_config_node_blames_no_point() {
     let mut sidecar = Sidecar::forwarding(&(sink + "feeds = []\ntimeout = '2m'"), "").started();
     let mut wal = sidecar.wal("root.sg-1");
     wal.write("root.sg.d", 1..2);
-    sidecar.wait_for_log("WRITE_SCHEMA");
+    sidecar.wait_for_log("the sink's user lacks");
     node.sql("grant WRITE_SCHEMA, MANAGE_DATABASE on root.** to user writer");
     sidecar.wait_for_metric("points_delivered_total", 1);
 

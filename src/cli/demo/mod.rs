@@ -43,7 +43,9 @@ pub async fn demo(Arguments { listen }: Arguments) -> anyhow::Result<()> {
     writeln!(
         io::stderr(),
         "This is a simulated plant. Each line below is a request that afterwrite has delivered.
-The boiler overheats every 40 s, and the receiver is down for {} s of every {}. Ctrl-C ends the demo.
+Among the points, look for root.averages, which has the boiler's average of 10 s, and for the alert
+`overheat`, which fires above 100 degrees, every 40 s. The receiver is down for {} s of every {}.
+Ctrl-C ends the demo.
 
   The status page:    http://{listen}
   The triggers:       {} (edit it while it runs)

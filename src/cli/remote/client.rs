@@ -169,7 +169,7 @@ impl ResponseBody {
     /// Reads the whole body as one JSON value.
     pub async fn whole<T: DeserializeOwned>(self) -> anyhow::Result<T> {
         let body = self.response.bytes().await.map_err(reqwest::Error::without_url)?;
-        serde_json::from_slice(&body).context("the answer is not afterwrite's")
+        serde_json::from_slice(&body).context("the answer is not afterwrite's (check --url)")
     }
 
     /// Reads the next line of a streamed body, and turns [`Line::Error`] into an error. Do not call this

@@ -24,8 +24,14 @@ enum DeadLetterCommand {
     /// Print one with its payload
     Show { id: u64 },
     /// Send them back to where they failed. One that is refused again is kept
+    #[command(
+        override_usage = "afterwrite dead-letters resend <ID... | --all | --source NAME | --trigger NAME | --sink NAME>"
+    )]
     Resend(Choice),
     /// Remove them for good
+    #[command(
+        override_usage = "afterwrite dead-letters drop <ID... | --all | --source NAME | --trigger NAME | --sink NAME>"
+    )]
     Drop(Choice),
 }
 
@@ -96,17 +102,27 @@ async fn list(client: &ApiClient, Page { after, limit, origin }: Page) -> anyhow
     let rows = list.letters.iter().map(|Letter { id, time, source, topic, trigger, sink, size, reason, .. }| {
         json!({
             "id": id, "time": format!("{time:.0}"), "source": source, "topic": topic, "trigger": trigger, "sink": sink,
-            "size": size, "reason": format!("{reason:.200}"),
+            "size": size, "reason": shortened(reason),
         })
     });
     print::table(
         &["id", "time", "source", "topic", "trigger", "sink", "size", "reason"],
         &Vec::from_iter(rows),
     )?;
+    writeln!(
+        io::stderr(),
+        "`afterwrite dead-letters show ID` prints a letter's points and its whole reason."
+    )?;
     if list.has_more {
         writeln!(io::stderr(), "There are more: list --after {}", last.id)?;
     }
     Ok(())
+}
+
+/// Cuts a long reason for the list, and marks the cut.
+fn shortened(reason: &str) -> String {
+    let start = format!("{reason:.200}");
+    if start.len() < reason.len() { start + "…" } else { start }
 }
 
 async fn show(client: &ApiClient, id: u64) -> anyhow::Result<()> {

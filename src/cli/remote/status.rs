@@ -44,8 +44,9 @@ pub async fn status(Arguments { connection }: Arguments) -> anyhow::Result<()> {
     let asking = async { client.get(client.route("status")).await?.whole::<Json>().await };
     let silent = || format!("afterwrite at {} has not answered in {} s", client.url, TIMEOUT.as_secs());
     let answer = tokio::time::timeout(TIMEOUT, asking).await.ok().with_context(silent)??;
-    let Status { verdict, findings } =
-        Status::deserialize(&answer).context("the running afterwrite is too old to give a verdict")?;
+    let Status { verdict, findings } = Status::deserialize(&answer)
+        .ok()
+        .context("the running afterwrite is too old to give a verdict; restart it with this binary")?;
     if client.prints_json {
         print::json(&answer)?;
     } else {

@@ -76,7 +76,7 @@ pub(super) async fn listen(arguments: &Arguments) -> anyhow::Result<Vec<OwnedMes
     }
     ensure!(
         !live.is_empty(),
-        "no message came on {filter} in {duration}; check the filter, or listen longer with --for"
+        "no message came on {filter} in {duration}; check the filter, whose wildcards are + and #, or listen longer with --for"
     );
     Ok(live)
 }

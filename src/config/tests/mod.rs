@@ -81,6 +81,11 @@ fn an_error_names_file_line_key_and_cause() {
         ("data_dir", "datadir", "/etc/a.toml:1: datadir: unknown key; did you mean `data_dir`?"),
         ("[sinks.", "[sink.", "/etc/a.toml:7: sink: unknown key; did you mean `sinks`?"),
         ("dirs =", "dir =", "/etc/a.toml:5: sources.db.dir: unknown key; did you mean `dirs`?"),
+        (
+            "[sinks.",
+            "[streams.s]\ndata_source = 't'\n[sinks.",
+            ":8: streams.s.data_source: unknown key; did you mean `datasource`?",
+        ),
         ("iotdb_wal", "iotdb", "/etc/a.toml:4: sources.db.type: unknown value; did you mean `iotdb_wal`?"),
         ("endpoint =", "#", "/etc/a.toml:7: sinks.my-Hook: `endpoint` is missing"),
         ("http://", "ftp://", "/etc/a.toml:9: sinks.my-Hook.endpoint: must start with http://"),

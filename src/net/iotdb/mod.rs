@@ -37,8 +37,10 @@ pub mod code {
     pub const NO_SUCH_TABLE: i32 = 550;
     /// A write is aligned where its device is not, or the reverse.
     pub const WRONG_ALIGNMENT: i32 = 609;
+    pub const WRONG_PASSWORD: i32 = 801;
     /// The server has forgotten the session.
     pub const NOT_LOGGED_IN: i32 = 802;
+    pub const NO_SUCH_USER: i32 = 804;
 }
 
 /// All that is needed to open a session.
@@ -90,13 +92,22 @@ pub enum IotdbError {
 
 /// One failure, in IoTDB's own words. Those can quote data.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("IoTDB's code {code}: {message:.1000}")]
+#[error("IoTDB's code {code}: {message:.1000}{}", self.advice())]
 pub struct Status {
     pub code: i32,
     pub message: String,
 }
 
 impl Status {
+    /// Returns the next step, for the failures whose own words give none.
+    fn advice(&self) -> &'static str {
+        match self.code {
+            code::WRONG_PASSWORD => " (check `username` and `password`)",
+            code::NO_SUCH_USER => " (check `username`, or run CREATE USER in IoTDB)",
+            _ => "",
+        }
+    }
+
     /// Whether the login is wrong or lacks a privilege.
     pub fn is_about_the_login(&self) -> bool {
         (800..900).contains(&self.code) && self.code != code::NOT_LOGGED_IN

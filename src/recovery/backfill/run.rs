@@ -36,7 +36,7 @@ pub fn backfill_caveat(trigger: &Trigger) -> Option<&'static str> {
         Some("the script runs over the history with a state of its own, which the live trigger does not get")
     } else if logic.window.is_some() {
         Some(
-            "the windows that are open now get their results from the live trigger, without the points before it began",
+            "the windows that are open now are left to the live trigger; if it began within them, backfill again once they have closed",
         )
     } else {
         None

@@ -195,7 +195,7 @@ impl Topology {
             None => "so far".into(),
         };
         Some(format!(
-            "{when}, series of {path} from {source} that no trigger needed were left out of the journal; journal.keep keeps them"
+            "{when}, the source {source} has journalled only those series of {path} that a trigger needed; journal.keep keeps any others"
         ))
     }
 

@@ -56,14 +56,7 @@ pub fn failure_of_the_server(message: &str, endpoint: &dyn Display) -> Option<Fa
     if says(&["connect to any config node", "Failed to connect to config node"]) {
         Some(Failure::retry(format!("{endpoint} cannot reach its ConfigNode")))
     } else if says(&["No permissions for this operation"]) {
-        let named = message.split_once("please add privilege ").map(|(_, rest)| rest);
-        let named =
-            named.and_then(|rest| rest.split_whitespace().next()).unwrap_or("one that it does not name");
-        Some(Failure::Hold {
-            cause: format!(
-                "{endpoint} wants a privilege of the login: {named}. Grant it in IoTDB; a new series needs WRITE_SCHEMA, and a new database SYSTEM, or MANAGE_DATABASE in older releases"
-            ),
-        })
+        Some(Failure::Hold { cause: missing_privilege(message, endpoint) })
     } else if says(&["DataNode is not enough"]) {
         Some(Failure::Hold {
             cause: format!(
@@ -89,15 +82,34 @@ pub fn wrapped_code(message: &str) -> Option<u32> {
     code.parse().ok().filter(|code| !matches!(code, 200 | 400))
 }
 
+/// Says which privilege a login lacks, and on which path if IoTDB's message has one.
+fn missing_privilege(message: &str, endpoint: &dyn Display) -> String {
+    let wanted = message.split_once("please add privilege ").map_or("", |(_, wanted)| wanted);
+    let name = wanted.split_whitespace().next().unwrap_or("a privilege");
+    let first_path = wanted.split_once(" on [").and_then(|(_, paths)| paths.split([',', ']']).next());
+    let place = first_path.map(|path| format!(" on {path:.200}")).unwrap_or_default();
+    let advice = if ["SYSTEM", "MANAGE_DATABASE"].contains(&name) {
+        "the database is probably missing, so run CREATE DATABASE in IoTDB, or grant that privilege"
+    } else {
+        "GRANT it in IoTDB, with WRITE_SCHEMA for new series"
+    };
+    format!("{endpoint} refuses the write, as the sink's user lacks {name}{place}; {advice}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_missing_privilege_is_named_as_the_server_names_it() {
-        let message = "No permissions for this operation, please add privilege SYSTEM";
-        let failure = failure_of_the_server(message, &"db");
-        assert!(matches!(failure, Some(Failure::Hold { cause }) if cause.contains(": SYSTEM.")));
+        for (wanted, expected) in [
+            ("SYSTEM", "lacks SYSTEM; the database is probably missing"),
+            ("WRITE_DATA on [root.a.b, root.a.c]", "lacks WRITE_DATA on root.a.b; GRANT"),
+        ] {
+            let message = format!("No permissions for this operation, please add privilege {wanted}");
+            let failure = failure_of_the_server(&message, &"db");
+            assert!(matches!(failure, Some(Failure::Hold { cause }) if cause.contains(expected)), "{wanted}");
+        }
     }
 
     #[test]

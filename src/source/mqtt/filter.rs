@@ -3,9 +3,15 @@
 use crate::codec::stream::{Encoding, Stream};
 use crate::expression::RowInput;
 
-/// Warns of a level that the stream reads though no topic has it, and of wildcards whose devices would merge.
+/// Warns of a `*` in place of a wildcard, of a level that the stream reads though no topic has it, and of wildcards
+/// whose devices would merge.
 pub(super) fn warning(filter: &str, stream: &Stream) -> Option<String> {
     let levels = Vec::from_iter(filter.split('/'));
+    if levels.contains(&"*") {
+        return Some(format!(
+            "the `*` in {filter} matches only itself; MQTT's wildcard for one level is `+`"
+        ));
+    }
     let count = levels.len() as i64;
     let is_open = levels.last() == Some(&"#");
     let inputs = || stream.key.iter().chain(&stream.measurement).flat_map(|expression| expression.inputs());
