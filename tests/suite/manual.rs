@@ -186,7 +186,8 @@ fn every_configuration_script_and_case_in_the_docs_is_valid() {
 fn every_statement_in_the_docs_runs() {
     let (broker, receiver) = (Mosquitto::start(), Receiver::start());
     let hub = format!("[sinks.hub]\n{}topic = 'points'", Kafka::at(free_port()));
-    let sidecar = Sidecar::new(&format!("{}[sinks.hook]\ntype = 'stdout'\n{hub}", Sidecar::WAL_SOURCE));
+    let printing = "[sinks.hook]\ntype = 'stdout'\n[sinks.out]\ntype = 'stdout'\n";
+    let sidecar = Sidecar::new(&format!("{}{printing}{hub}", Sidecar::WAL_SOURCE));
     sidecar.add_script("audit.js", &page("config/examples/triggers/audit.js"));
     sidecar.add_script("alert_listener.js", &page("config/examples/triggers/alert_listener.js"));
     fs::write(sidecar.path("mqtt_source.yaml"), format!("server: tcp://127.0.0.1:{}", broker.port)).unwrap();
