@@ -10,6 +10,10 @@ const LONG_PAUSE: Duration = Duration::from_millis(10);
 /// The smallest window at which reads pause. A broker that allows fewer unacknowledged messages would spend
 /// the pause waiting for us.
 const MIN_WINDOW: usize = 100;
+/// A probe is a pause in which about this many messages should come.
+const PROBE_MESSAGES: usize = MIN_WINDOW * 3 / 2;
+/// The longest probe. Messages that are too slow for it would gain little from pauses.
+const MAX_PROBE: Duration = Duration::from_millis(100);
 
 /// Decides whether to pause before the next read.
 #[derive(Default)]
@@ -18,6 +22,7 @@ pub struct ReadPace {
     window: usize,
     /// When the pause ends, if there is one.
     next_read: Option<Instant>,
+    probe: WindowProbe,
 }
 
 impl ReadPace {
@@ -26,8 +31,16 @@ impl ReadPace {
     pub fn took(&mut self, messages: usize, in_group: usize, is_full: bool, gather_time: Duration) -> bool {
         self.window = self.window.max(in_group);
         let has_room = !is_full && self.window >= MIN_WINDOW && (1..self.window / 2).contains(&messages);
-        self.next_read = has_room.then(|| Instant::now() + gather_time.clamp(SHORT_PAUSE, LONG_PAUSE));
-        has_room
+        let now = Instant::now();
+        let pause = if has_room {
+            Some(gather_time.clamp(SHORT_PAUSE, LONG_PAUSE))
+        } else if !is_full && self.window < MIN_WINDOW && gather_time.is_zero() {
+            self.probe.took(messages, now)
+        } else {
+            None
+        };
+        self.next_read = pause.map(|pause| now + pause);
+        pause.is_some()
     }
 
     /// Waits until the pause is over.
@@ -35,6 +48,41 @@ impl ReadPace {
         if let Some(time) = self.next_read {
             sleep_until(time).await;
         }
+    }
+}
+
+/// Finds out whether the broker's window is wide. A broker does not state its window, and a source that keeps
+/// up never has enough unacknowledged messages to see it.
+#[derive(Default)]
+struct WindowProbe {
+    /// When the count of `messages` began.
+    counting_since: Option<Instant>,
+    messages: usize,
+    /// When the last probe began, and the least time from then to the next.
+    last: Option<(Instant, Duration)>,
+}
+
+impl WindowProbe {
+    /// Records a read, and returns the length of a probe if one should follow. The time between probes
+    /// doubles, so that a broker with a narrow window is seldom kept waiting.
+    fn took(&mut self, messages: usize, now: Instant) -> Option<Duration> {
+        let Some(since) = self.counting_since.filter(|since| now - *since <= MAX_PROBE) else {
+            self.counting_since = Some(now);
+            self.messages = 0;
+            return None;
+        };
+        self.messages += messages;
+        if self.messages < PROBE_MESSAGES {
+            return None;
+        }
+        self.counting_since = None;
+        let interval = match self.last {
+            Some((began, interval)) if now - began < interval => return None,
+            Some((_, interval)) => interval.saturating_mul(2),
+            None => Duration::from_secs(1),
+        };
+        self.last = Some((now, interval));
+        Some(now - since)
     }
 }
 
@@ -49,5 +97,40 @@ mod tests {
             [(20, false), (1, false), (400, false), (30, false), (300, false), (30, true), (0, false)];
         let pauses = reads.map(|(messages, is_full)| pace.took(messages, messages, is_full, Duration::ZERO));
         assert_eq!(pauses, [false, false, false, true, false, false, false]);
+    }
+
+    /// Reads a steady run for a minute, at most once a millisecond, from a broker with this window. Returns
+    /// the number of reads, and the time spent in pauses.
+    async fn read_steadily(messages_a_second: u64, window: u64) -> (u64, Duration) {
+        let mut pace = ReadPace::default();
+        let start = Instant::now();
+        let (mut taken, mut reads, mut paused) = (0, 0, Duration::ZERO);
+        while start.elapsed() < Duration::from_secs(60) {
+            let published = start.elapsed().as_millis() as u64 * messages_a_second / 1000;
+            let messages = (published - taken).min(window);
+            taken += messages;
+            reads += 1;
+            if pace.took(messages as usize, messages as usize, false, Duration::ZERO) {
+                let began = Instant::now();
+                pace.wait().await;
+                paused += began.elapsed();
+            } else {
+                tokio::time::advance(Duration::from_millis(1)).await;
+            }
+        }
+        (reads, paused)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_steady_run_gets_pauses_without_a_backlog_to_show_the_window() {
+        let (reads, _) = read_steadily(10_000, 20_000).await;
+        assert!(reads <= 20_100, "{reads}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn probes_seldom_hold_up_a_narrow_window_and_never_a_slow_run() {
+        let (_, paused) = read_steadily(10_000, 20).await;
+        assert_eq!(paused, 6 * Duration::from_millis(15));
+        assert_eq!(read_steadily(1_000, 20_000).await.1, Duration::ZERO);
     }
 }
