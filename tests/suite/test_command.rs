@@ -38,6 +38,12 @@ fn a_file_passes_as_people_save_it() {
 }
 
 #[test]
+fn a_warning_names_its_trigger() {
+    let (_, printed) = run_cases(&(CASE.replace("[1, 2, 3]", "['text']") + "expect = []"));
+    assert!(printed.contains("WARN") && printed.contains("trigger=\"all\""), "{printed}");
+}
+
+#[test]
 fn a_failure_shows_its_step_and_the_difference() {
     let printed = "FAILED doubles
   afterwrite.test.toml:3: - is expected, + came instead

@@ -13,7 +13,7 @@ use serde_json::Value as Json;
 
 use super::{BadUsage, ConfigFile, logging};
 use crate::config::{Config, LogSettings, place_of};
-use crate::metrics::TriggerMetrics;
+use crate::metrics::Metrics;
 use crate::model::{Batches, Precision, micros};
 use crate::setting::suggest;
 use crate::sql::{SqlError, Statement, parse_statement};
@@ -59,10 +59,10 @@ fn run(config: &Config, file: &Cases, case: &Case) -> Result<Option<String>, Str
     let config = &with_statements(config, file, case)?;
     let start = start(config, case)
         .map_err(|problem| format!("{}: {problem}", at(case.step.first().unwrap_or(last))))?;
-    let metrics = TriggerMetrics::default();
+    let metrics = Metrics::default();
     let context = StageContext {
         feedback: config.feedback.clone(),
-        metrics: Arc::new(config.triggers.keys().map(|name| (name.clone(), metrics.clone())).collect()),
+        metrics: Arc::new(config.triggers.keys().map(|name| (name.clone(), metrics.trigger(name))).collect()),
         ..StageContext::default()
     };
     let stages = config.stages(true).into_values().collect();
@@ -88,7 +88,7 @@ fn run(config: &Config, file: &Cases, case: &Case) -> Result<Option<String>, Str
             return Ok(Some(format!("  {}: - is in `decoded`, + came instead\n{lines}", at(step))));
         }
         simulation.save_state();
-        if metrics.script_errors.get() > 0 {
+        if context.metrics.values().any(|trigger| trigger.script_errors.get() > 0) {
             return Ok(Some(format!("  {}: a script failed outside `fire`, as logged\n", at(step))));
         }
         if let Some(expected) = expected.map_err(|problem| format!("{}: {problem}", at(step)))?
