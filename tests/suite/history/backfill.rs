@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::live_iotdb::Workload;
+use crate::status_page::browser::Browser;
 use crate::support::*;
 
 #[track_caller]
@@ -161,7 +162,10 @@ fn a_backfill_far_larger_than_the_journal_waits_for_its_sink_resumes_and_lets_li
     gate.go_down();
     let _asking = Process::start(&mut sidecar.command(&["backfill", "all"]));
     sidecar.wait_for_metric("backfills", 1);
+    let page = Browser::showing(&sidecar);
+    page.wait_for("#triggers .backfill", "A backfill has read");
     assert!(sidecar.succeeds(&["backfill", "all", "--cancel"]).contains("Cancelled."));
+    wait_until("the page to drop the backfill", || page.texts("#triggers .backfill").concat().is_empty());
     sidecar.restart();
     assert!(sidecar.fails(&["backfill", "all", "--cancel"]).contains("has no backfill"));
 }

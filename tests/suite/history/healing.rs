@@ -7,6 +7,7 @@ use rustix::process::Signal;
 
 use super::*;
 use crate::live_iotdb::Workload;
+use crate::status_page::browser::Browser;
 use crate::support::*;
 
 const COUNTING_SCRIPT: &str =
@@ -116,6 +117,10 @@ fn a_gap_stays_open_until_there_is_a_login_that_may_read_and_a_server_that_answe
     let gap = wait_for_gap(&sidecar, says("with `username` and `password`"));
     assert_eq!([&gap["state"], &gap["devices"]], [&json!("open"), &json!(["root.ks.d"])]);
     assert_eq!(sidecar.metric("gaps_open"), 1.0);
+    let page = Browser::showing(&sidecar);
+    page.wait_for("#verdict", "Needs attention");
+    page.wait_for("#gaps td", "root.ks.d");
+    page.wait_for("#gaps td", "with `username` and `password`");
 
     let reader = source_of_new_user(node, "reader");
     sidecar.reload(&config(&reader));
@@ -135,6 +140,7 @@ fn a_gap_stays_open_until_there_is_a_login_that_may_read_and_a_server_that_answe
     wait_for_gap(&sidecar, |gap| gap["state"] == "healed");
     receiver.accepted.wait_for(12);
     assert_eq!(receiver.accepted.times(), [0, 10, 11, 1, 2, 3, 4, 5, 6, 7, 8, 9]);
+    page.wait_for("#gaps td", "healed, 9 points forwarded");
     assert!(sidecar.output(&["check", "--connect"]).status.success());
     assert!(!sidecar.log().contains(PASSWORD));
 }

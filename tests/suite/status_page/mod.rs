@@ -1,6 +1,6 @@
 //! The status page in a real browser, and the route behind it.
 
-mod browser;
+pub mod browser;
 mod trouble;
 
 use serde_json::{Value, json};
