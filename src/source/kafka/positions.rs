@@ -16,11 +16,23 @@ use crate::journal::Checkpoints;
 use crate::net::kafka::TIMEOUT;
 use crate::source::SourceWriter;
 
+/// The value of a topic's [`begun_key`].
+pub(super) const BEGUN: [u8; 1] = [2];
+/// The value that release 0.1.0 gave it, which recorded no positions.
+const BEGUN_WITHOUT_POSITIONS: [u8; 1] = [1];
+
+/// Returns the key of the checkpoint that says that the group has begun to read the topic.
+pub(super) fn begun_key(group: &str, topic: &str) -> String {
+    format!("/kafka-begun-1/{topic}/{group}")
+}
+
 /// The read positions of one consumer group, kept in the journal's checkpoints.
 pub(super) struct Positions {
     group: String,
     /// The first unread offset, by topic and partition. A topic's offsets are stored together, as JSON.
     topics: BTreeMap<String, BTreeMap<i32, i64>>,
+    /// The topics of which this `data_dir` may also have read partitions that have no position.
+    pub incomplete_topics: Vec<String>,
 }
 
 /// Returns the key of the checkpoint that holds a topic's positions.
@@ -38,7 +50,17 @@ impl Positions {
                 checkpoint.and_then(|(_, json)| serde_json::from_slice(json).ok()).unwrap_or_default(),
             )
         };
-        Self { topics: topics.iter().map(saved).collect(), group }
+        let is_incomplete = |topic: &&String| {
+            let begun = begun_key(&group, topic);
+            writer
+                .own_checkpoints(checkpoints)
+                .any(|(key, value)| key == begun && value == BEGUN_WITHOUT_POSITIONS)
+        };
+        Self {
+            topics: topics.iter().map(saved).collect(),
+            incomplete_topics: topics.iter().filter(is_incomplete).cloned().collect(),
+            group,
+        }
     }
 
     /// Returns each topic and partition that has a position, with that position.

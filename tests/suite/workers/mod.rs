@@ -4,6 +4,7 @@ mod definitions;
 mod moves;
 mod topic;
 mod torture;
+mod upgrade;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -25,7 +25,7 @@ use super::Settings;
 use super::end_offsets::begin_at_end;
 use super::member::{GroupMember, KafkaConsumer, PartitionOffset};
 use super::metrics::GroupMetrics;
-use super::positions::Positions;
+use super::positions::{BEGUN, Positions, begun_key};
 use super::state_topic::{LocalPast, MAX_HAND_OVER, NoInput, StateTopic, StateTopicSetup};
 use crate::metrics::{BrokerMetrics, Health};
 use crate::net::{self, Address, kafka};
@@ -63,11 +63,6 @@ pub struct KafkaReader {
     first_attempt: FirstAttempt,
     /// Limits the log lines about failures.
     warnings: Throttle,
-}
-
-/// Returns the key of the checkpoint that says that the group has begun to read the topic.
-fn begun_key(group: &str, topic: &str) -> String {
-    format!("/kafka-begun-1/{topic}/{group}")
 }
 
 impl KafkaReader {
@@ -234,7 +229,7 @@ impl KafkaReader {
         let group = self.settings.group(&self.source);
         let mut inbox = self.inbox.lock();
         for topic in self.new_topics.drain(..) {
-            inbox.writer.set_checkpoint(&begun_key(&group, &topic), vec![1]);
+            inbox.writer.set_checkpoint(&begun_key(&group, &topic), BEGUN.into());
         }
     }
 

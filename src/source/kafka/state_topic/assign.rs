@@ -60,6 +60,7 @@ impl StateTopic {
         let counts = counts.collect::<anyhow::Result<Vec<u32>>>()?;
         let records: usize = restores.iter().map(|restore| restore.records.len()).sum();
         let from_kafka: usize = restores.iter().map(|restore| restore.uncached.len()).sum();
+        let mut without_state = Vec::new();
         for (one, restore) in committed.elements().iter().zip(restores) {
             let topic = one.topic();
             let partition = one.partition();
@@ -84,9 +85,20 @@ impl StateTopic {
                     "the group's offset was set from outside; the state is kept, so results that span the jump can be wrong"
                 );
             }
+            let has_state =
+                commit.is_some() || self.local.state_of(topic, partition, None) != LocalState::None;
+            if !has_state && next > offset_in(&oldest, topic, partition) {
+                without_state.push(format!("{topic}/{partition}"));
+            }
             wanted.set_offset(Offset::Offset(next))?;
             let assignment = self.assignment_of(topic, partition, &counts);
             self.begin_lease(client, (topic, partition), next, assignment, restore)?;
+        }
+        if !without_state.is_empty() {
+            warn!(
+                partitions = without_state.join(" "),
+                "neither the state topic nor data_dir has a state for these partitions, so windows and alerts begin empty at the group's offset; unless the group is new, check the first results"
+            );
         }
         let seconds = began.elapsed().as_secs_f64();
         info!(partitions = assigned.count(), records, from_kafka, seconds, "the partitions' state is read");

@@ -20,6 +20,8 @@ pub struct LocalPast {
     group: String,
     /// The first unread offset of each topic and partition that it has read.
     positions: BTreeMap<(String, i32), i64>,
+    /// The topics of which it may also have read partitions that have no position.
+    incomplete_topics: Vec<String>,
     /// The checkpoints of the source's decoder.
     pub decoder: Checkpoints,
     /// The [`REPLACED`] checkpoints, each with the position of the state that was replaced. Clones share them.
@@ -32,6 +34,7 @@ impl LocalPast {
         Self {
             group: group.into(),
             positions: positions.all().collect(),
+            incomplete_topics: positions.incomplete_topics.clone(),
             decoder: Decoder::own_checkpoints(writer.own_checkpoints(checkpoints)),
             replaced: Arc::new(Mutex::new(replaced.map(|(key, value)| (key.into(), value.into())).collect())),
         }
@@ -41,11 +44,18 @@ impl LocalPast {
         self.positions.get(&(topic.into(), partition)).copied()
     }
 
+    /// Returns the offset up to which a partition's local state goes, if there can be such a state. An
+    /// unknown offset counts as 0, so that any state in Kafka is newer.
+    fn end_of_state(&self, topic: &str, partition: i32) -> Option<i64> {
+        let may_have_read = self.incomplete_topics.iter().any(|own| own == topic);
+        self.position(topic, partition).or(may_have_read.then_some(0))
+    }
+
     /// Decides what becomes of a partition's local state, given the last commit to the state topic.
     ///
     /// The offsets alone cannot decide that, since a reset of the group takes Kafka's back behind the local one.
     pub(super) fn state_of(&self, topic: &str, partition: i32, commit: Option<CommitRecord>) -> LocalState {
-        let Some(own) = self.position(topic, partition) else { return LocalState::None };
+        let Some(own) = self.end_of_state(topic, partition) else { return LocalState::None };
         let (key, value) = self.checkpoint(topic, partition, own);
         let is_replaced = self.replaced.lock().get(&key) == Some(&value);
         if !is_replaced && commit.is_none_or(|commit| commit.next < own) {
@@ -57,7 +67,7 @@ impl LocalPast {
 
     /// Records that a commit to the state topic has replaced a partition's local state, if it has one.
     pub(super) fn mark_replaced(&self, topic: &str, partition: i32, writer: &mut SourceWriter) {
-        let Some(own) = self.position(topic, partition) else { return };
+        let Some(own) = self.end_of_state(topic, partition) else { return };
         let (key, value) = self.checkpoint(topic, partition, own);
         let former = self.replaced.lock().insert(key.clone(), value.clone());
         if former.as_ref() != Some(&value) {
