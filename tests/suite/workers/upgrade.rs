@@ -58,7 +58,10 @@ fn a_worker_of_0_1_0_moves_its_state_and_its_backlog_to_the_state_topic() {
     let mut expected = Vec::from_iter((1..12).map(|time| format!("root.pairs@{time}={}", 2 * time - 1)));
     expected.extend(["root.d0@0=6", "root.d0@4=22", "root.d0@8=38", "root.seen@7=8.0"].map(String::from));
     expected.sort();
-    assert_eq!(described(&receiver.accepted.points()), expected);
+    // The kill can repeat the backlog.
+    let mut delivered = described(&receiver.accepted.points());
+    delivered.dedup();
+    assert_eq!(delivered, expected);
 }
 
 #[test]
