@@ -193,16 +193,18 @@ fn iotdb_s_mqtt_service_stores_blobs_and_awkward_texts_as_they_were() {
         "type = 'mqtt'\nurl = 'mqtt://127.0.0.1:{port}'\ntopic = 'in'\nformat = 'iotdb'\nqos = 1\nusername = 'root'\npassword = 'root'"
     );
     let _sidecar = Sidecar::new(&Sidecar::route(&broker.source("in", ""), &sink, "")).started();
-    for (name, kind, value) in [("raw", "BLOB", "0x6869"), ("a", "TEXT", "null"), ("b", "TEXT", "'quoted'")] {
+    let series = [("raw", "BLOB", "0x6869"), ("a", "TEXT", "null"), ("b", "TEXT", "'quoted'")];
+    let points = series.map(|(name, kind, value)| {
         iotdb.nodes[0].sql(&format!("create timeseries root.sg.d.{name} with datatype={kind}"));
-        let point = json!({ "device": "root.sg.d", "measurement": name, "timestamp": 1, "value": value, "op": "insert", "type": kind, "precision": "ms" });
-        broker.publish("in", &point.to_string());
-    }
+        json!({ "device": "root.sg.d", "measurement": name, "timestamp": 1, "value": value, "op": "insert", "type": kind, "precision": "ms" })
+    });
     // The REST service shows a BLOB's bytes as text.
     let expected =
         json!({ "Time": [1], "root.sg.d.raw": ["hi"], "root.sg.d.a": ["null"], "root.sg.d.b": ["'quoted'"] });
     let stored = || iotdb.nodes[0].query("select raw, a, b from root.sg.d");
+    // The service acknowledges a write that it then drops, as it can just after a login or without a region.
     wait_until("three values", || {
+        broker.publish("in", &json!(points).to_string());
         ["raw", "a", "b"].iter().all(|name| stored()[format!("root.sg.d.{name}")][0].is_string())
     });
     assert_eq!(stored(), expected);
