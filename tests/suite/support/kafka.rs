@@ -235,7 +235,13 @@ listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.secu
         move || {
             let mut all = TopicPartitionList::new();
             all.add_partition_range(&topic, 0, partitions - 1);
-            let committed = client.committed_offsets(all, TIMEOUT).unwrap();
+            // The group's coordinator moves when a broker ends or returns.
+            let mut committed = None;
+            wait_until("the group's offsets", || {
+                committed = client.committed_offsets(all.clone(), TIMEOUT).ok();
+                committed.is_some()
+            });
+            let committed = committed.unwrap();
             let offsets = committed.elements().into_iter().map(|one| one.offset());
             offsets.map(|offset| if let Offset::Offset(offset) = offset { offset } else { -1 }).collect()
         }

@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,6 +26,8 @@ static volatile struct {
   int64_t is_full, syncs_fail, syncs_late, clock_offset;
 } *control;
 static const char *data, *synced;
+// Threads can sync the same folder at once, and would then share its staged copy.
+static pthread_mutex_t saving = PTHREAD_MUTEX_INITIALIZER;
 static int (*real_clock)(clockid_t, struct timespec *);
 
 __attribute__((constructor)) static void begin(void) {
@@ -58,6 +61,7 @@ static void save(const char *path) {
   name_copy(staged, path, ".staged");
   name_copy(late, path, ".late");
   name_copy(copy, path, "");
+  pthread_mutex_lock(&saving);
   int to = open(staged, O_WRONLY | O_CREAT | O_TRUNC, 0600), from = open(path, O_RDONLY);
   DIR *dir = opendir(path);
   for (struct dirent *entry; dir && (entry = readdir(dir));) dprintf(to, "%s\n", entry->d_name);
@@ -71,6 +75,7 @@ static void save(const char *path) {
   const char *target = is_late ? late : copy;
   must(renameat2(AT_FDCWD, staged, AT_FDCWD, target, RENAME_EXCHANGE) == 0 || rename(staged, target) == 0);
   unlink(staged);
+  pthread_mutex_unlock(&saving);
 }
 
 // Linux may drop the pages that it failed to write, and a later sync does not bring them back.
