@@ -175,10 +175,11 @@ impl DataNode {
     /// Makes a TsFile to load, by running an insert into `root.<database>` and then dropping that database.
     pub fn make_tsfile(&self, database: &str, insert: &str, file: &Path) {
         self.sql(insert);
-        self.sql("flush");
         let is_its_own = |path: &PathBuf| path.to_string_lossy().contains(&format!("/root.{database}/"));
         let mut own = None;
         wait_until("a sealed file", || {
+            // A replica can get the insert after a first flush.
+            self.sql("flush");
             own = self.data_files(".tsfile.resource").into_iter().find(is_its_own);
             own.is_some()
         });
