@@ -18,7 +18,7 @@ use crate::source::SourceWriter;
 
 /// The value of a topic's [`begun_key`].
 pub(super) const BEGUN: [u8; 1] = [2];
-/// The value that release 0.1.0 gave it, which recorded no positions.
+/// The value of a topic's [`begun_key`] from release 0.1.0. That release recorded no positions.
 const BEGUN_WITHOUT_POSITIONS: [u8; 1] = [1];
 
 /// Returns the key of the checkpoint that says that the group has begun to read the topic.

@@ -20,7 +20,7 @@ pub struct LocalPast {
     group: String,
     /// The first unread offset of each topic and partition that it has read.
     positions: BTreeMap<(String, i32), i64>,
-    /// The topics of which it may also have read partitions that have no position.
+    /// The topics of which the source may also have read partitions that have no position.
     incomplete_topics: Vec<String>,
     /// The checkpoints of the source's decoder.
     pub decoder: Checkpoints,
